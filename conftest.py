@@ -1,0 +1,24 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jreplay
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True)
+def _docstring_names(doctest_namespace):
+    step = jreplay.Step(
+        obs=np.zeros(4),
+        action=0,
+        reward=1.0,
+        next_obs=np.ones(4),
+        terminated=False,
+        truncated=False,
+    )
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jreplay=jreplay, step=step)
+    doctest_namespace.update(key=jax.random.key(0))

@@ -1,0 +1,89 @@
+"""Checks of single arguments. Each returns the argument in the form that the package uses."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAX_CAPACITY = 2**30
+
+
+def is_traced(value: Any) -> bool:
+    """Whether the value is unknown until the compiled program runs."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_CAPACITY) -> int:
+    """Accepts a static integer in range, also when it is written as a float such as 1e6."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} sets array shapes, so it must be a Python number, but it is traced. "
+            "Close over it, or list it in jit's static_argnames."
+        )
+    if isinstance(value, jax.Array | np.ndarray) and value.shape == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if not (least <= float(value) <= most and value == math.floor(value)):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}.")
+    return int(float(value))
+
+
+def real_number(
+    name: str, value: Any, most: float = math.inf, dtype: Any = jnp.float32
+) -> jax.Array | np.ndarray:
+    """Accepts a scalar from 0 to `most`. A traced one is taken on trust."""
+    number = value if is_traced(value) else np.asarray(value)
+    if not any(jnp.issubdtype(number.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        hint = " Call the schedule with the step count." if callable(value) else ""
+        raise TypeError(f"{name} must be a number, got {value!r}.{hint}")
+    if number.shape != ():
+        raise ValueError(
+            f"{name} must be a scalar, got shape {number.shape}. To sweep it, use jax.vmap."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not is_traced(number) and not 0 <= float(number) <= min(most, float(np.finfo(dtype).max)):
+        span = "finite and at least 0" if most == math.inf else f"from 0 to {most:g}"
+        raise ValueError(f"{name} must be {span}, got {value}.")
+    return number.astype(dtype)
+
+
+def switch(name: str, value: Any) -> bool:
+    """Accepts a static bool."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    """Accepts one of a few strings."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def instance(name: str, value: Any, base: type, example: str) -> None:
+    """Accepts an instance of `base`, and notices a class that was not called."""
+    if isinstance(value, type) and issubclass(value, base):
+        raise TypeError(f"{name} must be an instance: write {value.__name__}(...), with brackets.")
+    if not isinstance(value, base):
+        got = repr(value) if isinstance(value, str | None) else f"a {type(value).__name__}"
+        raise TypeError(f"{name} must be {example}, got {got}.")
+
+
+def random_key(name: str, key: Any) -> jax.Array:
+    """Accepts one typed or legacy PRNG key, and returns it typed."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if key.shape == ():
+            return key
+    elif dtype == jnp.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
+    raise TypeError(
+        f"{name} must be one PRNG key, such as jax.random.key(0), got {got}. "
+        "For a batch of keys, use jax.vmap."
+    )

@@ -1,0 +1,91 @@
+"""Gathers, scatters and searches along an array's first axis."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+NOWHERE = np.int32(2**31 - 1)
+"""An index past the end of every array: a write there is dropped. (-1 would write the last row.)"""
+
+_SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max}
+
+
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """Returns `array[index]`; an index out of range reads the nearest end."""
+    axes = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(1, array.ndim)), collapsed_slice_dims=(0,), start_index_map=(0,)
+    )
+    rows = lax.gather(array, index.reshape(-1, 1), axes, (1, *array.shape[1:]), mode="clip")
+    return rows.reshape(index.shape + array.shape[1:])
+
+
+def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set") -> jax.Array:
+    """Writes `values` at `index`; an index out of range writes nothing.
+
+    With `how="set"`, equal indices must bring equal values: accelerators pick any winner.
+    """
+    axes = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(1, array.ndim)),
+        inserted_window_dims=(0,),
+        scatter_dims_to_operand_dims=(0,),
+    )
+    rows = values.reshape(index.size, *array.shape[1:])
+    return _SCATTERS[how](array, index.reshape(-1, 1), rows, axes, mode="drop")
+
+
+def iota(length: int) -> jax.Array:
+    """Returns `int32[length]` counting from 0, with x64 on or off."""
+    return lax.iota(jnp.int32, length)
+
+
+def count(flags: jax.Array, axis: int | None = None) -> jax.Array:
+    """Returns the number of true flags as int32."""
+    return jnp.sum(flags.astype(jnp.int32), axis, dtype=jnp.int32)
+
+
+def running_sum(values: jax.Array) -> jax.Array:
+    """Returns the inclusive sums along the first axis as int32."""
+    values = values.astype(jnp.int32)
+    return values if len(values) == 1 else lax.cumsum(values)
+
+
+def running_max(start: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the largest of `start` and the earlier values at each index, and the overall one."""
+    if len(values) == 1:
+        return start[None], jnp.maximum(start, values[0])
+    largest = lax.cummax(jnp.concatenate([start[None], values]))
+    return largest[:-1], largest[-1]
+
+
+def first_true(flags: jax.Array) -> jax.Array:
+    """Returns the index of the first true flag along the last axis, or its length."""
+    length = flags.shape[-1]
+    index = lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1)
+    return jnp.min(jnp.where(flags, index, length), axis=-1, initial=length)
+
+
+def bisect(is_before: Callable[[jax.Array], jax.Array], length: int, like: jax.Array) -> jax.Array:
+    """Counts the leading indices where `is_before` holds, for searches shaped `like`."""
+
+    def narrow(turn: jax.Array | int, found: jax.Array) -> jax.Array:
+        probe = found + jnp.asarray(widest >> turn, jnp.int32)
+        return jnp.where((probe <= length) & is_before(probe - 1), probe, found)
+
+    turns = length.bit_length()
+    widest = 1 << (turns - 1)
+    # The first turn runs outside the loop to give the carry its type inside `shard_map`.
+    return lax.fori_loop(1, turns, narrow, narrow(0, jnp.zeros(like.shape, jnp.int32)))
+
+
+def previous_equal(values: jax.Array) -> jax.Array:
+    """Returns, for each entry of a vector, the index of the last equal one before it, or -1."""
+    index = iota(len(values))
+    if len(values) <= 1024:  # Comparing all pairs beats sorting up to about here.
+        same = (values[:, None] == values[None, :]) & (index[:, None] < index[None, :])
+        return jnp.max(jnp.where(same, index[:, None], -1), axis=0)
+    ordered, order = lax.sort((values, index), is_stable=True)
+    repeats = (ordered == jnp.roll(ordered, 1)) & (index > 0)
+    return put(jnp.zeros_like(order), order, jnp.where(repeats, jnp.roll(order, 1), -1))

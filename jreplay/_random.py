@@ -1,0 +1,34 @@
+"""Unbiased numbers from random words, so that a draw needs only one call of the generator."""
+
+import jax
+import jax.numpy as jnp
+
+
+def words(key: jax.Array, *shape: int) -> jax.Array:
+    """Returns random uint32 words."""
+    return jax.random.bits(key, shape, jnp.uint32)
+
+
+def fraction(word: jax.Array) -> jax.Array:
+    """Maps a word to a float32 in [0, 1)."""
+    return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def below(pair: jax.Array, bound: jax.Array | int) -> jax.Array:
+    """Maps two words, `[2, ...]`, to an int32 in [0, bound), or to 0 if the bound is 0.
+
+    This is `floor(r * bound / 2**64)` for the 64-bit number r, so the bias is below 2**-33.
+    `jax.random.randint` is off by 2.4% at a bound of 1e8.
+    """
+    limit = jnp.asarray(bound).astype(jnp.uint32)
+    low = pair[0] * limit
+    carry = low + _high_product(pair[1], limit) < low
+    return (_high_product(pair[0], limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _high_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The upper word of a 64-bit product, from 16-bit halves since x64 may be off."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    left = a_high * b_low + (a_low * b_low >> 16)
+    right = a_low * b_high + (left & 0xFFFF)
+    return a_high * b_high + (left >> 16) + (right >> 16)

@@ -1,0 +1,1 @@
+"""Which positions are drawn. A sampler holds a distribution over positions and never sees data."""

@@ -1,0 +1,96 @@
+"""What the verbs ask of a sampler, and what the samplers that use priorities share."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jreplay import _checks
+from jreplay._indexing import NOWHERE
+from jreplay._peers import Peers
+from jreplay._pytree import Setting, static
+from jreplay._ring import Ring
+
+
+class Draw(NamedTuple):
+    """Arrays `[B]`. A row with nothing to draw has `NOWHERE` and zeros."""
+
+    position: jax.Array
+    probability: jax.Array
+    weight: jax.Array
+
+
+class Sampler(Setting):
+    """The private protocol of samplers. The *index* is any pytree that helps one to draw."""
+
+    _uses_priorities: ClassVar[bool] = False
+
+    def _checked(self) -> Self:
+        """Returns the sampler with its settings validated and in their stored dtypes."""
+        raise NotImplementedError
+
+    def _empty(self, positions: int) -> Any:
+        """The index of a buffer with nothing to draw."""
+        return None
+
+    def _refresh(
+        self, index: Any, position: jax.Array, priority: jax.Array, ready: jax.Array | None
+    ) -> Any:
+        """Takes note of the present state of positions `[K]`.
+
+        `NOWHERE` is skipped, and repeats agree with each other. `ready` says which can be drawn;
+        None means that all of them could and still can.
+        """
+        return index
+
+    def _draw(
+        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
+    ) -> Draw:
+        raise NotImplementedError
+
+
+class WeightedSampler(Sampler):
+    """A sampler whose bias is corrected by importance weights."""
+
+    _uses_priorities: ClassVar[bool] = True
+
+    alpha: ArrayLike
+    beta: ArrayLike
+    stratified: bool = static(default=True)
+    normalize: str = static(default="batch")
+
+    def _checked(self) -> Self:
+        return self.replace(
+            alpha=_checks.real_number("alpha", self.alpha),
+            beta=_checks.real_number("beta", self.beta),
+            stratified=_checks.switch("stratified", self.stratified),
+            normalize=_checks.one_of("normalize", self.normalize, "batch", "buffer", "none"),
+        )
+
+    def _choose(self, index: Any, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+        """Returns positions `[size]` and their chances, which are 0 if there is nothing to draw."""
+        raise NotImplementedError
+
+    def _rarest(self, index: Any) -> jax.Array:
+        """The smallest positive chance of any position, or infinity."""
+        raise NotImplementedError
+
+    def _draw(
+        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
+    ) -> Draw:
+        position, chance = self._choose(index, key, size)
+        valid = chance > 0
+        if self.normalize == "batch":
+            unit = peers.min(jnp.min(jnp.where(valid, chance, jnp.inf)))
+        elif self.normalize == "buffer":
+            unit = peers.min(self._rarest(index))
+            # Always true. It orders this read before the next update, or XLA copies the index.
+            valid &= unit >= 0
+        else:
+            unit = peers.count / peers.sum(ring.size()).astype(jnp.float32)
+        # The chance that gets weight 1 is divided first, so no power can overflow.
+        weight = (unit / chance) ** (self.beta if beta is None else beta)
+        return Draw(
+            jnp.where(valid, position, NOWHERE), chance / peers.count, jnp.where(valid, weight, 0)
+        )

@@ -1,0 +1,71 @@
+"""Proportional prioritized sampling."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jreplay import _checks
+from jreplay._pytree import Node
+from jreplay._samplers.base import WeightedSampler
+from jreplay._samplers.tree import Tree, bounded_mass
+
+
+class Masses(Node):
+    """The index of `Prioritized`. Only `normalize="buffer"` pays for the tree of minima."""
+
+    sums: Tree
+    minima: Tree | None
+
+
+class Prioritized(WeightedSampler):
+    """Draws position i in proportion to `(|p[i]| + eps) ** alpha` (Schaul et al., 2016).
+
+    The importance weight is `(size * probability) ** -beta`, scaled as `normalize` says.
+
+    Args:
+        alpha: How much priorities count; 0 is uniform. May be traced.
+        beta: How much of the bias the weights correct; 1 is all. May be traced, and `sample` can
+            override it.
+        eps: Keeps an error of 0 drawable. With `eps=0`, such a position is never drawn.
+        stratified: Draw once from each of `batch_size` equal parts of the total mass, which lowers
+            the variance. Any slice of the batch is still a fair sample.
+        normalize: Divide the weights by the largest in the `"batch"`, by the largest in the
+            `"buffer"`, or by nothing (`"none"`).
+
+    Example:
+        >>> buffer = jreplay.init(0, 10, sampler=jreplay.Prioritized(alpha=1.0, eps=0.0))
+        >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, -3.0]))
+        >>> print(jnp.sort(jreplay.sample(buffer, key, 4).probability))
+        [0.25 0.75 0.75 0.75]
+    """
+
+    alpha: ArrayLike = 0.6
+    beta: ArrayLike = 0.4
+    eps: ArrayLike = 1e-6
+
+    def _checked(self) -> Self:
+        return super()._checked().replace(eps=_checks.real_number("eps", self.eps))
+
+    def _empty(self, positions: int) -> Masses:
+        minima = Tree.empty(positions, least=True) if self.normalize == "buffer" else None
+        return Masses(sums=Tree.empty(positions), minima=minima)
+
+    def _refresh(
+        self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
+    ) -> Masses:
+        base = priority + self.eps
+        drawn = base > 0 if ready is None else ready & (base > 0)
+        mass = bounded_mass(base**self.alpha, len(index.sums.nodes))
+        return Masses(
+            sums=index.sums.set(position, jnp.where(drawn, mass, 0)),
+            minima=index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf)),
+        )
+
+    def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+        return index.sums.draw(key, size, self.stratified)
+
+    def _rarest(self, index: Masses) -> jax.Array:
+        assert index.minima is not None
+        return index.minima.root / index.sums.root

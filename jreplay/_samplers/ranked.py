@@ -1,0 +1,68 @@
+"""Rank-based prioritized sampling."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jreplay._indexing import NOWHERE, iota
+from jreplay._pytree import Node
+from jreplay._samplers.base import WeightedSampler
+from jreplay._samplers.order import Order
+from jreplay._samplers.tree import Tree, bounded_mass
+
+
+class Ranking(Node):
+    """The index of `Ranked`: a tree draws a rank, and the order says who has it."""
+
+    order: Order
+    law: Tree
+
+
+class Ranked(WeightedSampler):
+    """Draws position i in proportion to `rank[i] ** -alpha` (Schaul et al., 2016).
+
+    Rank 1 has the largest `|p|`. Ranks are exact at every step, and ties rank by place in the
+    buffer. Outliers and the scale of the errors do not matter, at several times the cost of
+    `Prioritized`.
+
+    Args:
+        alpha: How much ranks count; 0 is uniform. May be traced.
+        beta: How much of the bias the weights correct; 1 is all. May be traced, and `sample` can
+            override it.
+        stratified: As in `Prioritized`.
+        normalize: As in `Prioritized`.
+
+    Example:
+        >>> buffer = jreplay.init(0, 10, sampler=jreplay.Ranked(alpha=1.0))
+        >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, 1e9]))
+        >>> print(jnp.sort(jreplay.sample(buffer, key, 3).data))
+        [0 1 1]
+    """
+
+    alpha: ArrayLike = 0.7
+    beta: ArrayLike = 0.5
+
+    def _mass(self, rank: jax.Array) -> jax.Array:
+        return bounded_mass(rank.astype(jnp.float32) ** -jnp.asarray(self.alpha), 1)
+
+    def _empty(self, positions: int) -> Ranking:
+        return Ranking(order=Order.empty(positions), law=Tree.empty(positions))
+
+    def _refresh(
+        self, index: Ranking, position: jax.Array, priority: jax.Array, ready: jax.Array | None
+    ) -> Ranking:
+        order = index.order.set(position, priority, jnp.bool_(True) if ready is None else ready)
+        if ready is None:
+            return index.replace(order=order)
+        # The law depends on the size alone, which K positions change by K at most.
+        rank = jnp.minimum(index.order.size, order.size) + iota(len(position))
+        mass = jnp.where(rank < order.size, self._mass(rank + 1), 0)
+        law = index.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
+        return Ranking(order=order, law=law)
+
+    def _choose(self, index: Ranking, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+        rank, chance = index.law.draw(key, size, self.stratified)
+        return index.order.at(rank), chance
+
+    def _rarest(self, index: Ranking) -> jax.Array:
+        return self._mass(jnp.maximum(index.order.size, 1)) / index.law.root

@@ -1,0 +1,60 @@
+"""What the verbs ask of a store."""
+
+from typing import NamedTuple, Self
+
+import jax
+
+from jreplay._pytree import Node, PyTree
+from jreplay._ring import Ring
+
+
+class Written(NamedTuple):
+    """What a write of `[T, streams]` items did to the ring."""
+
+    admitted: jax.Array
+    """`bool[T, streams]`: the item became an entry, if only until a later item of the call."""
+    position: jax.Array
+    """`int32[T, streams]`: where that entry is now, or `NOWHERE`."""
+    touched: jax.Array | None = None
+    """Positions that may have changed; None if only `position` did, and is ready at once."""
+    rejected: jax.Array | int = 0
+
+
+class Store(Node):
+    """The protocol of `Table` and `Tape`."""
+
+    ring: Ring
+
+    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, Written]:
+        """Stores items `[T, streams, ...]`, exactly as T single writes would."""
+        raise NotImplementedError
+
+    def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
+        """Ends the masked streams' open episodes. Also returns the positions touched."""
+        raise NotImplementedError
+
+    def pop(self, number: int) -> tuple[Self, jax.Array]:
+        """Removes the oldest entries. Also returns their positions, `[streams * number]`."""
+        raise NotImplementedError
+
+    def cleared(self) -> Self:
+        raise NotImplementedError
+
+    def check_resize(self, slots: int) -> None:
+        """Raises if resizing would break a promise."""
+
+    def resized(self, slots: int) -> tuple[Self, jax.Array]:
+        """Keeps the newest. Also returns where each position's entry was, or `NOWHERE`."""
+        raise NotImplementedError
+
+    def stamp(self, position: jax.Array) -> jax.Array:
+        """A uint32 that differs among the entries that a position has held."""
+        return self.ring.serial_of(position)
+
+    def space(self) -> jax.Array:
+        """The unused places of each stream."""
+        raise NotImplementedError
+
+    def listing(self) -> tuple[PyTree, jax.Array]:
+        """Every place, stream by stream and oldest first, and which of them hold an item."""
+        raise NotImplementedError

@@ -1,0 +1,67 @@
+"""The store of independent items: one row an entry."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jreplay._indexing import NOWHERE, iota
+from jreplay._pytree import PyTree
+from jreplay._ring import Ring
+from jreplay._stores.base import Store, Written
+from jreplay._stores.columns import Columns
+from jreplay._stores.eviction import Rule
+
+
+class Table(Store):
+    """Row `i` of the columns is position `i` of the ring. The rule picks the rows to write."""
+
+    columns: Columns
+    rule: Rule
+
+    @classmethod
+    def empty(cls, fields: PyTree, streams: int, slots: int, rule: Rule) -> Self:
+        return cls(
+            ring=Ring.empty(streams, slots, waits=False),
+            columns=Columns.zeros(fields, streams * slots),
+            rule=rule,
+        )
+
+    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, Written]:
+        rule, ring, written = self.rule._admit(self.ring, mask)
+        columns = self.columns.write(written.position, items)
+        return self.replace(ring=ring, columns=columns, rule=rule), written
+
+    def truncate(self, mask: jax.Array) -> tuple[Self, None]:
+        return self, None
+
+    def _oldest(self, number: int) -> jax.Array:
+        offset = iota(number)[:, None]
+        position = jnp.where(offset < self.ring.held[None], self.ring.at(offset), NOWHERE)
+        return position.T.reshape(-1)
+
+    def pop(self, number: int) -> tuple[Self, jax.Array]:
+        self.rule._check_pop()
+        ring = self.ring.drop(jnp.minimum(self.ring.held, number))
+        return self.replace(ring=ring), self._oldest(number)
+
+    def cleared(self) -> Self:
+        return self.replace(ring=self.ring.cleared(), rule=self.rule._cleared())
+
+    def check_resize(self, slots: int) -> None:
+        self.rule._check_resize(self.ring, slots)
+
+    def resized(self, slots: int) -> tuple[Self, jax.Array]:
+        ring, source = self.ring.resized(slots)
+        rule = self.rule._resized(ring)
+        return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
+
+    def stamp(self, position: jax.Array) -> jax.Array:
+        return self.rule._stamp(self.ring, position)
+
+    def space(self) -> jax.Array:
+        return self.ring.slots - self.ring.held
+
+    def listing(self) -> tuple[PyTree, jax.Array]:
+        position = self._oldest(self.ring.slots)
+        return self.columns.read(position), position != NOWHERE

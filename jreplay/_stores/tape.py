@@ -1,0 +1,306 @@
+"""The store of episodes: one row an observation, so that each is stored once.
+
+    obs      a0   a1   a2   b0   b1   b2       two episodes; the second is still open
+    step     x    x    .    x    x    .        action, reward and extras leave this observation
+    first    x    .    .    x    .    .
+                                      ^ head
+
+An entry of the ring points at a row where a window may start. Rows without a step have no entry,
+so the samplers never meet a hole.
+"""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jreplay._indexing import NOWHERE, count, first_true, iota, put, running_max, running_sum, take
+from jreplay._pytree import PyTree, static
+from jreplay._records import Step
+from jreplay._ring import Ring, wrap
+from jreplay._stores.base import Store, Written
+from jreplay._stores.columns import Columns
+
+# The bits of a row's marks. ORIGIN is a stream's very first row.
+STEP, TERMINATED, TRUNCATED, FIRST, ORIGIN = 1, 2, 4, 8, 16
+
+
+def has(marks: jax.Array, bit: int) -> jax.Array:
+    """Whether the bit is set."""
+    return (marks & bit) != 0
+
+
+def _bit(flag: jax.Array, bit: int) -> jax.Array:
+    return flag.astype(jnp.uint8) * bit
+
+
+@dataclasses.dataclass(frozen=True)
+class Reach:
+    """The rows that a view reads around an entry's own."""
+
+    ahead: int
+    """The steps, counting its own, that an entry waits for."""
+    behind: int = 0
+    frames: int = 1
+    stride: int = 1
+    crosses: bool = False
+    """Whether windows run through episode ends. Stacks of frames never do."""
+
+    @property
+    def back(self) -> int:
+        return self.behind + self.frames - 1
+
+    def entries_in(self, rows: int) -> int:
+        """The most entries that so many consecutive rows of one window can have."""
+        spacing = min(self.stride, 2) if self.crosses else self.stride
+        return -(-rows // spacing)
+
+
+class Cursor(NamedTuple):
+    """A batch of rows, any shape, from which to address their neighbours."""
+
+    start: jax.Array
+    """The flat index of the stream's row 0."""
+    row: jax.Array
+    valid: jax.Array
+    rows: int
+
+    def flat(self) -> jax.Array:
+        return jnp.where(self.valid, self.start + self.row, NOWHERE)
+
+    def moved(self, by: jax.Array | int) -> "Cursor":
+        return self._replace(row=wrap(self.row + by, self.rows))
+
+    def only(self, where: jax.Array) -> "Cursor":
+        return self._replace(valid=self.valid & where)
+
+    def span(self, first: int, number: int, step: int = 1) -> tuple["Cursor", jax.Array]:
+        """Adds a last axis of `number` rows from distance `first`. Also returns the distances."""
+        by = first + step * lax.broadcasted_iota(
+            jnp.int32, (*self.row.shape, number), self.row.ndim
+        )
+        wide = Cursor(self.start[..., None], self.row[..., None], self.valid[..., None], self.rows)
+        return wide.moved(by), by
+
+
+class Tape(Store):
+    """Each stream has as many rows as the ring has slots, and keeps its newest observations."""
+
+    obs: Columns
+    reward: Columns
+    other: Columns
+    """The action and the extras."""
+    marks: jax.Array
+    """`uint8[rows + 1]`, padded like a column."""
+    anchor: jax.Array
+    """`uint32[positions]`: the clock at the entry's row. A row index would hide being lapped."""
+    clock: jax.Array
+    """`uint32[streams]`: the rows ever written. It wraps; only differences are used."""
+    head: jax.Array
+    """`int32[streams]`: the newest row."""
+    stored: jax.Array
+    """`int32[streams]`: the rows in use."""
+    elapsed: jax.Array
+    """`int32[streams]`: the steps of the open episode, less whole strides once it is long."""
+    reach: Reach = static()
+
+    @classmethod
+    def empty(cls, fields: Step, streams: int, rows: int, reach: Reach) -> Self:
+        total, zeros = streams * rows, jnp.zeros(streams, jnp.int32)
+        return cls(
+            ring=Ring.empty(streams, rows, waits=reach.ahead > 1),
+            obs=Columns.zeros(fields.obs, total),
+            reward=Columns.zeros(fields.reward, total),
+            other=Columns.zeros((fields.action, fields.extras), total),
+            marks=jnp.zeros(total + 1, jnp.uint8),
+            anchor=jnp.zeros(total, jnp.uint32),
+            clock=jnp.zeros(streams, jnp.uint32),
+            head=zeros + (rows - 1),
+            stored=zeros,
+            elapsed=zeros,
+            reach=reach,
+        )
+
+    # Reading
+
+    def cursor(self, position: jax.Array) -> Cursor:
+        """The rows of these entries; not valid for `NOWHERE`."""
+        stream, rows = self.ring.stream_of(position), self.ring.slots
+        row_zero = self.clock - self.head.astype(jnp.uint32)
+        row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
+        return Cursor(stream * rows, wrap(row, rows), position != NOWHERE, rows)
+
+    def marks_at(self, cursor: Cursor) -> jax.Array:
+        return take(self.marks, cursor.flat())
+
+    def steps_from(self, cursor: Cursor, most: int) -> jax.Array:
+        """How many stored steps of its episode start at the cursor, up to `most`."""
+        return first_true(~has(self.marks_at(cursor.span(0, most)[0]), STEP))
+
+    def rows_since(self, bit: int, cursor: Cursor, most: int) -> jax.Array:
+        """How far back the nearest row with this mark is, up to `most`."""
+        return first_true(has(self.marks_at(cursor.span(0, most, step=-1)[0]), bit))
+
+    def observe(self, cursor: Cursor, stack: int | None) -> PyTree:
+        """The observations at the cursor, each with the frames before it if `stack` is set."""
+        if stack is not None:
+            available = self.rows_since(FIRST, cursor, stack - 1)
+            cursor, distance = cursor.span(1 - stack, stack)
+            cursor = cursor.only(-distance <= available[..., None])
+        return self.obs.read(cursor.flat())
+
+    def _newest(self) -> Cursor:
+        rows = self.ring.slots
+        return Cursor(iota(self.ring.streams) * rows, self.head, self.stored > 0, rows)
+
+    def _last_rows(self, number: jax.Array, width: int) -> Cursor:
+        """Each stream's newest `number` rows, oldest first, as `[streams, width]`."""
+        cursor, distance = self._newest().moved(1 - number).span(0, width)
+        return cursor.only(distance < number[:, None])
+
+    def space(self) -> jax.Array:
+        return self.ring.slots - self.stored
+
+    def listing(self) -> tuple[Step, jax.Array]:
+        cursor = self._last_rows(self.stored, self.ring.slots)
+        row = cursor.flat().reshape(-1)
+        marks = take(self.marks, row)
+        action, extras = self.other.read(row)
+        steps = Step(
+            obs=self.obs.read(row),
+            action=action,
+            reward=self.reward.read(row),
+            next_obs=self.obs.read(cursor.moved(1).flat().reshape(-1)),
+            terminated=has(marks, TERMINATED),
+            truncated=has(marks, TRUNCATED),
+            extras=extras,
+        )
+        return steps, has(marks, STEP)
+
+    # Writing
+
+    def write(self, items: Step, mask: jax.Array) -> tuple[Self, Written]:
+        ends = mask & (items.terminated | items.truncated)
+        time, elapsed = self._episode_time(mask, ends)
+        # A step adds its next_obs to the tape, and an episode's first step its obs as well.
+        first = mask & (time == 0)
+        added = running_sum(mask.astype(jnp.int32) + first.astype(jnp.int32))
+        total, rows = added[-1], self.ring.slots
+
+        def row(after_head: jax.Array, where: jax.Array) -> jax.Array:
+            index = lax.rem(self.head[None] + after_head, jnp.int32(rows))
+            survives = where & (total[None] - after_head < rows)
+            return jnp.where(survives, iota(self.ring.streams)[None] * rows + index, NOWHERE)
+
+        here = row(added - 1, mask)
+        # Elsewhere the next step's obs takes the row, and two writes must not compete.
+        ahead = row(added, ends | (mask & (added == total[None])))
+        marks = (
+            STEP
+            | _bit(items.terminated, TERMINATED)
+            | _bit(items.truncated, TRUNCATED)
+            | _bit(first, FIRST)
+            | _bit((self.stored[None] == 0) & (added == 2), ORIGIN)
+        )
+        admitted = mask & (lax.rem(time, jnp.int32(self.reach.stride)) == 0)
+        ring, position = self.ring.push(admitted)
+        tape = self.replace(
+            ring=ring,
+            obs=self.obs.write(here, items.obs).write(ahead, items.next_obs),
+            reward=self.reward.write(here, items.reward).erase(ahead),
+            other=self.other.write(here, (items.action, items.extras)).erase(ahead),
+            marks=put(put(self.marks, here, marks), ahead, jnp.zeros_like(marks)),
+            anchor=put(self.anchor, position, self.clock[None] + (added - 1).astype(jnp.uint32)),
+            clock=self.clock + total.astype(jnp.uint32),
+            head=lax.rem(self.head + total, jnp.int32(rows)),
+            stored=jnp.minimum(self.stored + total, rows),
+            elapsed=elapsed,
+        )
+        leaving = 2 * len(mask) + self.reach.entries_in(self.reach.back)
+        touched = jnp.concatenate([self.ring.band(0, leaving)[1], self._arriving(len(mask))])
+        return tape._expire(leaving)._release(), Written(admitted, position, touched)
+
+    def _episode_time(self, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns each step's index in its episode, and the new `elapsed`."""
+        steps = running_sum(mask)
+        began, last_began = running_max(-self.elapsed, jnp.where(ends, steps, -self.elapsed[None]))
+        elapsed, stride = steps[-1] - last_began, self.reach.stride
+        # Beyond the window only the phase of the stride matters, so no episode overflows this.
+        long = stride * -(-self.reach.ahead // stride)
+        elapsed = jnp.minimum(elapsed, long + lax.rem(elapsed, jnp.int32(stride)))
+        return steps - 1 - began, elapsed
+
+    def _arriving(self, steps: int) -> jax.Array:
+        """The positions that can become ready within so many steps."""
+        return self.ring.band(self.ring.ready, steps + self._most_waiting)[1]
+
+    @property
+    def _most_waiting(self) -> int:
+        return self.reach.entries_in(self.reach.ahead - 1)
+
+    def _age(self, position: jax.Array) -> jax.Array:
+        """The rows written after those of the entries at `[K, streams]`."""
+        return (self.clock[None] - take(self.anchor, position)).astype(jnp.int32)
+
+    def _expire(self, most: int) -> Self:
+        """Drops the entries, `most` a stream or fewer, that read a row which is gone."""
+        reach, oldest = self.reach, self._newest().moved(1 - self.stored)
+        # So many of the oldest rows cannot start a window.
+        if reach.crosses:
+            cut = first_true(has(self.marks_at(oldest.span(0, reach.frames - 1)[0]), FIRST))
+            cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + reach.behind)
+        else:
+            cut = first_true(has(self.marks_at(oldest.span(0, reach.back)[0]), FIRST))
+        offset, position = self.ring.band(0, most)
+        gone = (offset < self.ring.held[None]) & (self._age(position) >= (self.stored - cut)[None])
+        return self.replace(ring=self.ring.drop(count(gone, axis=0)))
+
+    def _release(self) -> Self:
+        """Counts anew the entries whose window is not complete."""
+        if self.ring.waiting is None:
+            return self
+        held = self.ring.held
+        offset, position = self.ring.band(
+            jnp.maximum(held - self._most_waiting, 0), self._most_waiting
+        )
+        age = self._age(position)
+        waits = (offset < held[None]) & (age < self.reach.ahead)
+        if not self.reach.crosses:
+            waits &= age <= self.elapsed[None]
+        return self.replace(ring=self.ring.replace(waiting=count(waits, axis=0)))
+
+    def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
+        last_step = self._newest().moved(-1).only(mask & (self.elapsed > 0)).flat()
+        tape = self.replace(
+            marks=put(self.marks, last_step, jnp.full(mask.shape, TRUNCATED, jnp.uint8), "add"),
+            elapsed=jnp.where(mask, 0, self.elapsed),
+        )
+        return tape._release(), None if self.ring.waiting is None else self._arriving(0)
+
+    def pop(self, number: int) -> tuple[Self, jax.Array]:
+        raise ValueError(
+            "pop needs the Items view: in the others, neighbouring windows share their steps. "
+            "Queue whole rollouts as items, or use sample."
+        )
+
+    def cleared(self) -> Self:
+        zeros = jnp.zeros_like(self.stored)
+        return self.replace(ring=self.ring.cleared(), stored=zeros, elapsed=zeros)
+
+    def resized(self, slots: int) -> tuple[Self, jax.Array]:
+        ring, source = self.ring.resized(slots)
+        stored = jnp.minimum(self.stored, slots)
+        row = self._last_rows(stored, slots).flat().reshape(-1)
+        tape = self.replace(
+            ring=ring,
+            obs=self.obs.moved(row),
+            reward=self.reward.moved(row),
+            other=self.other.moved(row),
+            marks=take(self.marks, jnp.append(row, NOWHERE)),
+            anchor=take(self.anchor, source),
+            head=wrap(stored - 1, slots),
+            stored=stored,
+        )
+        return tape._expire(slots)._release(), source

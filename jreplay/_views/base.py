@@ -1,0 +1,94 @@
+"""What the verbs ask of a view, and what the views of episodes share."""
+
+from typing import Self
+
+import jax
+
+from jreplay import _checks
+from jreplay._pytree import PyTree, Setting
+from jreplay._records import Step
+from jreplay._schema import FLAG, Field, Schema
+from jreplay._stores.base import Store
+from jreplay._stores.eviction import Overwrite, Rule, WhenFull
+from jreplay._stores.tape import Reach, Tape
+
+
+class View(Setting):
+    """The private protocol of views."""
+
+    def _checked(self) -> Self:
+        """Returns the view with its settings validated and in their stored dtypes."""
+        return self
+
+    def _fields(self, fields: PyTree, when_full: WhenFull) -> PyTree:
+        """Refuses what this view cannot work with, and returns the fields that users write."""
+        return fields
+
+    @property
+    def _batch_axis(self) -> int:
+        """The batch axis of what `_read` returns."""
+        return 0
+
+    def _least_slots(self) -> int:
+        """The places that a stream needs for one window."""
+        return 1
+
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Store:
+        raise NotImplementedError
+
+    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
+        """Returns the data of positions `[B]`, with zeros for `NOWHERE`."""
+        raise NotImplementedError
+
+
+class EpisodeView(View):
+    """A view of `Step`s on a `Tape`."""
+
+    def _reach(self) -> Reach:
+        raise NotImplementedError
+
+    def _fields(self, fields: PyTree, when_full: WhenFull) -> Step:
+        view = type(self).__name__
+        if not isinstance(when_full, Overwrite):
+            raise ValueError(
+                f"when_full={type(when_full).__name__} needs the Items view: {view} reads "
+                "consecutive steps, and leaving some out would join steps that do not follow "
+                "each other. Store finished transitions or sequences as items."
+            )
+        if not isinstance(fields, Step):
+            got = "an array" if isinstance(fields, Field) else f"a {type(fields).__name__}"
+            raise TypeError(
+                f"example must be a jreplay.Step for the {view} view, got {got}. "
+                "Wrap it in a Step, or use view=Items() to store any pytree."
+            )
+        for name in ("terminated", "truncated"):
+            flag = getattr(fields, name)
+            if not isinstance(flag, Field) or flag.shape != ():
+                raise ValueError(
+                    f"example.{name} must be one flag, got {_shapes(flag)}. The example has no "
+                    "stream axis: pass one environment's step, and streams=N to init. "
+                    "Agents that are sampled together share their flags."
+                )
+        obs, next_obs = Schema.of(fields.obs), Schema.of(fields.next_obs)
+        if obs.structure != next_obs.structure or _shapes(fields.obs) != _shapes(fields.next_obs):
+            raise ValueError(
+                "example.next_obs must have the structure and shapes of example.obs, "
+                f"{_shapes(fields.obs)}, got {_shapes(fields.next_obs)}: they share their storage."
+            )
+        return fields.replace(next_obs=fields.obs, terminated=FLAG, truncated=FLAG)
+
+    def _least_slots(self) -> int:
+        reach = self._reach()
+        return reach.back + reach.ahead + 1
+
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Tape:
+        return Tape.empty(fields, streams, slots, self._reach())
+
+
+def check_stack(stack: int | None) -> int | None:
+    """Accepts None or a number of frames."""
+    return None if stack is None else _checks.whole_number("stack", stack)
+
+
+def _shapes(fields: PyTree) -> str:
+    return str(jax.tree.map(lambda field: f"shape {field.shape}", fields))

@@ -1,0 +1,121 @@
+"""The view of windows of steps."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jreplay import _checks
+from jreplay._pytree import static
+from jreplay._records import Sequence
+from jreplay._stores.base import Store
+from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Reach, Tape, has
+from jreplay._views.base import EpisodeView, check_stack
+
+
+class Sequences(EpisodeView):
+    """Stores `Step`s and reads `Sequence`s: `burn_in` steps before a position and `length` from it.
+
+    R2D2 is `Sequences(80, burn_in=40, stride=40)`. Whole episodes of up to `L` steps are
+    `Sequences(L, stride=L)`. A window has one priority: the one given with the step at its
+    position. It can be drawn once it is complete, and until any part of it is overwritten.
+
+    Args:
+        length: The steps from the position on. An episode's end pads the rest with zeros.
+        burn_in: The steps before the position. An episode's start pads the rest with zeros.
+        stride: Positions are every so many steps from an episode's start.
+        cross_episodes: Run on through episode ends, in both directions, in place of padding.
+            A final observation then appears as a masked step.
+        stack: If set, each observation comes with the frames before it, as in `Transitions`.
+        time_major: Return `data` as `[T, B, ...]`. The rest of the `Batch` still leads with `[B]`.
+
+    Example:
+        >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
+        >>> buffer = jreplay.add(jreplay.add(buffer, step), step)
+        >>> window = jreplay.sample(buffer, key, 1).data
+        >>> print(window.mask, window.first)
+        [[False  True  True]] [[False  True False]]
+    """
+
+    length: int = dataclasses.field(kw_only=False, metadata={"static": True})
+    burn_in: int = static(default=0)
+    stride: int = static(default=1)
+    cross_episodes: bool = static(default=False)
+    stack: int | None = static(default=None)
+    time_major: bool = static(default=False)
+
+    def _checked(self) -> Self:
+        return self.replace(
+            length=_checks.whole_number("length", self.length),
+            burn_in=_checks.whole_number("burn_in", self.burn_in, least=0),
+            stride=_checks.whole_number("stride", self.stride, most=2**28),
+            cross_episodes=_checks.switch("cross_episodes", self.cross_episodes),
+            stack=check_stack(self.stack),
+            time_major=_checks.switch("time_major", self.time_major),
+        )
+
+    @property
+    def _batch_axis(self) -> int:
+        return int(self.time_major)
+
+    def _reach(self) -> Reach:
+        return Reach(self.length, self.burn_in, self.stack or 1, self.stride, self.cross_episodes)
+
+    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Sequence:
+        assert isinstance(store, Tape)
+        cursor = store.cursor(position)
+        before = store.rows_since(ORIGIN if self.cross_episodes else FIRST, cursor, self.burn_in)
+        window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
+        window = window.only(-distance <= before[:, None])
+        if not self.cross_episodes:
+            window = window.only(distance <= store.steps_from(cursor, self.length)[:, None])
+        # A final observation's row has no step, and holds zeros in every other column.
+        row = window.flat()[:, :-1]
+        marks = store.marks_at(window)[:, :-1]
+        action, extras = store.other.read(row)
+        sequence = Sequence(
+            obs=store.observe(window, self.stack),
+            action=action,
+            reward=store.reward.read(row),
+            terminated=has(marks, TERMINATED),
+            truncated=has(marks, TRUNCATED),
+            first=has(marks, FIRST),
+            mask=has(marks, STEP),
+            extras=extras,
+        )
+        return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, self._batch_axis), sequence)
+
+
+def sequence_priority(
+    td_error: ArrayLike, mask: ArrayLike, *, eta: ArrayLike = 0.9, axis: int = -1
+) -> jax.Array:
+    """Returns R2D2's priority, `eta * max|error| + (1 - eta) * mean|error|`, over unmasked steps.
+
+    From Kapturowski et al. (2019). A window without unmasked steps gets 0.
+
+    Args:
+        td_error: `[B, T]`. Masked entries may hold anything, even NaN.
+        mask: `[B, T]`, true for the steps that count. Leave the burn-in out of both.
+        eta: The share of the maximum, from 0 to 1.
+        axis: The time axis: pass 0 with `time_major=True`.
+
+    Returns:
+        `float32[B]`, for `update`.
+
+    Example:
+        >>> errors, mask = jnp.array([[1.0, -3.0, 9.0]]), jnp.array([[True, True, False]])
+        >>> print(jreplay.sequence_priority(errors, mask, eta=0.5))
+        [2.5]
+    """
+    share = _checks.real_number("eta", eta, most=1)
+    errors, counts = jnp.asarray(td_error).astype(jnp.float32), jnp.asarray(mask).astype(bool)
+    if errors.shape != counts.shape:
+        raise ValueError(
+            f"mask must have the shape of td_error, {errors.shape}, got {counts.shape}. "
+            "If the errors leave out the burn-in, slice the mask in the same way."
+        )
+    size = jnp.where(counts, jnp.abs(errors), 0)
+    mean = size.sum(axis) / jnp.maximum(counts.astype(jnp.float32).sum(axis), 1)
+    return share * size.max(axis) + (1 - share) * mean

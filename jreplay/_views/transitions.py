@@ -1,0 +1,92 @@
+"""The view of n-step transitions."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jreplay import _checks
+from jreplay._pytree import static
+from jreplay._records import Transition
+from jreplay._stores.base import Store
+from jreplay._stores.tape import TERMINATED, Cursor, Reach, Tape, has
+from jreplay._views.base import EpisodeView, check_stack
+
+
+class Transitions(EpisodeView):
+    """Stores `Step`s and reads n-step `Transition`s.
+
+    A window of `k <= n` steps stops at its episode's end. Its reward is
+    `r[0] + gamma * r[1] + ... + gamma**(k - 1) * r[k - 1]`, and its discount is `gamma**k`, or 0 if
+    it terminated. A step can be drawn once its window is complete.
+
+    Args:
+        n: The steps in a window.
+        gamma: The discount, from 0 to 1. May be traced.
+        stack: If set, observations come as `[B, stack, ...]`: the oldest frame first, and zeros
+            before the episode's start. Add single frames; each is stored once.
+
+    Example:
+        >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=3, gamma=0.5, stack=2))
+        >>> buffer = jreplay.add(buffer, step.replace(truncated=True))
+        >>> transition = jreplay.sample(buffer, key, 1).data
+        >>> print(transition.obs.shape, transition.steps, transition.discount)
+        (1, 2, 4) [1] [0.5]
+    """
+
+    n: int = static(default=1)
+    gamma: ArrayLike = 0.99
+    stack: int | None = static(default=None)
+
+    def _checked(self) -> Self:
+        return self.replace(
+            n=_checks.whole_number("n", self.n),
+            gamma=_checks.real_number("gamma", self.gamma, most=1, dtype=float),
+            stack=check_stack(self.stack),
+        )
+
+    def _reach(self) -> Reach:
+        return Reach(ahead=self.n, frames=self.stack or 1)
+
+    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Transition:
+        assert isinstance(store, Tape)
+        return read_transition(store, store.cursor(position), self.n, self.gamma, self.stack)
+
+
+def read_transition(
+    tape: Tape, cursor: Cursor, n: int, gamma: ArrayLike, stack: int | None
+) -> Transition:
+    """Reads the windows that start at rows `[B]`."""
+    gamma = jnp.asarray(gamma)
+    if n == 1:
+        steps, last = cursor.valid.astype(jnp.int32), cursor
+        reward, discount = tape.reward.read(cursor.flat()), gamma
+    else:
+        steps = tape.steps_from(cursor, n)
+        last = cursor.moved(steps - 1)
+        window, distance = cursor.span(0, n)
+        rewards = tape.reward.read(window.only(distance < steps[:, None]).flat())
+        powers = gamma ** jnp.arange(n + 1, dtype=gamma.dtype)
+        reward = jax.tree.map(lambda leaf: _discounted_sum(leaf, powers[:n]), rewards)
+        discount = powers[steps]
+    continues = cursor.valid & ~has(tape.marks_at(last), TERMINATED)
+    precise = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(reward))
+    action, extras = tape.other.read(cursor.flat())
+    return Transition(
+        obs=tape.observe(cursor, stack),
+        action=action,
+        reward=reward,
+        discount=jnp.where(continues, discount, 0).astype(gamma.dtype if precise else jnp.float32),
+        next_obs=tape.observe(last.moved(1), stack),
+        steps=steps,
+        extras=extras,
+    )
+
+
+def _discounted_sum(rewards: jax.Array, powers: jax.Array) -> jax.Array:
+    """Sums `[B, n, ...]` over n. Floats keep their dtype; integers become float32."""
+    result = rewards.dtype if jnp.issubdtype(rewards.dtype, jnp.inexact) else jnp.dtype("float32")
+    working = result if result.itemsize >= 4 else jnp.float32
+    weights = powers.astype(working).reshape(1, -1, *(1,) * (rewards.ndim - 2))
+    return jnp.sum(rewards.astype(working) * weights, axis=1).astype(result)
