@@ -86,9 +86,18 @@ class Ring(Node):
         inside = (position >= 0) & (position < self.positions)
         return inside & (self.offset_of(position) < take(self.ready, self.stream_of(position)))
 
-    def serial_of(self, position: jax.Array) -> jax.Array:
-        oldest = take(self.serial, self.stream_of(position))
-        return oldest + self.offset_of(position).astype(jnp.uint32)
+    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The stream and serial number of entries: a name that no later entry has."""
+        stream = self.stream_of(position)
+        return stream, take(self.serial, stream) + self.offset_of(position).astype(jnp.uint32)
+
+    def find(self, stream: jax.Array, serial: jax.Array) -> jax.Array:
+        """The inverse of `name`; `NOWHERE` if the entry has left."""
+        offset = serial - take(self.serial, stream)
+        ready = take(self.ready, stream).astype(jnp.uint32)
+        slot = wrap(take(self.tail, stream) + offset.astype(jnp.int32), self.slots)
+        found = (stream >= 0) & (stream < self.streams) & (offset < ready)
+        return jnp.where(found, stream * self.slots + slot, NOWHERE)
 
     def nth_ready(self, n: jax.Array) -> jax.Array:
         """The positions of the n-th ready entries, `[B]`, counted stream by stream."""
@@ -120,16 +129,19 @@ class Ring(Node):
         ring = self.replace(held=held).drop(jnp.maximum(held - self.slots, 0))
         return ring, jnp.where(survives, position, NOWHERE)
 
+    def renamed(self) -> Self:
+        """Gives every entry a new serial number, so that earlier names find nothing."""
+        return self.replace(serial=self.serial + self.held.astype(jnp.uint32))
+
     def cleared(self) -> Self:
         empty = self.empty(self.streams, self.slots, waits=self.waiting is not None)
-        return empty.replace(serial=self.serial + self.held.astype(jnp.uint32))
+        return empty.replace(serial=self.renamed().serial)
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         """Keeps the newest entries. Also returns where each new position's entry was before."""
         kept = jnp.minimum(self.held, slots)
         offset = iota(slots)[:, None]
         source = jnp.where(offset < kept[None], self.at((self.held - kept)[None] + offset), NOWHERE)
-        # Positions change their meaning, so no stream may reuse any stream's numbers.
-        serial = jnp.full_like(self.serial, jnp.max(self.cleared().serial))
+        serial = self.drop(self.held - kept).serial
         ring = self.replace(tail=jnp.zeros_like(kept), held=kept, serial=serial, slots=slots)
         return ring, source.T.reshape(-1)

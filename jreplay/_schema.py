@@ -26,7 +26,7 @@ def _kind(dtype: Any) -> int | None:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
 
 
-def _as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: Any) -> Any:
     """Returns a NumPy or JAX array of numbers or keys, without touching a device."""
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
@@ -70,9 +70,12 @@ class Field:
         return (value < bounds[0]) | (value > bounds[1])
 
     def check(self, name: str, array: Any, mask: Any = None) -> Any:
-        """Refuses a dtype or a concrete value that does not fit. Casts NumPy arrays."""
+        """Refuses a dtype or a concrete value that does not fit. Casts NumPy arrays.
+
+        Those are always copied: JAX may read them after the call, when the user has reused them.
+        """
         if array.dtype == self.dtype:
-            return array
+            return array.copy() if isinstance(array, np.ndarray) else array
         got, wanted = _kind(array.dtype), _kind(self.dtype)
         if got is None or wanted is None or got > max(wanted, 2 if self.flag else 1):
             raise TypeError(
@@ -143,7 +146,7 @@ class Schema:
         for path, field, leaf in zip(self.paths, self.fields, leaves, strict=True):
             if leaf is None or isinstance(leaf, dict):
                 raise self._structure_error(root, item)
-            array = _as_array(root + path, leaf)
+            array = as_array(root + path, leaf)
             lead.check(root + path, array.shape, field.shape)
             checked.append(field.check(root + path, array, mask))
         return checked
@@ -200,14 +203,14 @@ def check_mask(mask: Any, lead: Lead) -> Any:
     """Returns the mask as an array of bools or of 0/1 numbers; None stays None."""
     if mask is None:
         return None
-    array = _as_array("mask", mask)
+    array = as_array("mask", mask)
     lead.check("mask", array.shape, ())
     return FLAG.check("mask", array)
 
 
 def check_priority(priority: Any) -> Any:
     """Returns an array of real numbers. Finite ones stay finite in float32."""
-    array = _as_array("priority", priority)
+    array = as_array("priority", priority)
     if _kind(array.dtype) not in (0, 1, 2):
         raise TypeError(f"priority must be real numbers, such as TD errors, got {array.dtype}.")
     if array.dtype == np.float64:
@@ -222,7 +225,7 @@ def fields_of(example: PyTree) -> PyTree:
 
     def field(path: Any, leaf: Any) -> Field:
         name = "example" + jax.tree_util.keystr(path)
-        array = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else _as_array(name, leaf)
+        array = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else as_array(name, leaf)
         dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
         return Field(tuple(array.shape), dtype)
 

@@ -109,10 +109,9 @@ class Shard(Node):
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
         if self.priority is None or not self.sampler._uses_priorities:
             return self
-        ring = self.store.ring
         named = id[:, 0] != 0
-        position = id[:, 0].astype(jnp.int32) - 1 - self.peers.index() * ring.positions
-        fresh = named & ring.is_ready(position) & (self.store.stamp(position) == id[:, 1])
+        position = self.store.find(id[:, 0].astype(jnp.int32) - self._first_place(), id[:, 1])
+        fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
         position = jnp.where(fresh & finite, position, NOWHERE)
         priority = jnp.where(fresh & finite, jnp.abs(priority), 0)
@@ -132,11 +131,14 @@ class Shard(Node):
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
         return self._batch(draw, jax.random.fold_in(key, 0))
 
+    def _first_place(self) -> jax.Array:
+        """An id is the store's name with the place counted from 1, over all shards."""
+        return 1 + self.peers.index() * self.store.places
+
     def _batch(self, draw: Draw, key: Any) -> Batch:
         ring, valid = self.store.ring, draw.position != NOWHERE
-        # An id is a position, counted over all shards from 1, and its stamp. Zeros name nothing.
-        number = (draw.position + 1 + self.peers.index() * ring.positions).astype(jnp.uint32)
-        id = jnp.stack([number, self.store.stamp(draw.position)], axis=1)
+        place, stamp = self.store.name(draw.position)
+        id = jnp.stack([(place + self._first_place()).astype(jnp.uint32), stamp], axis=1)
         stream = ring.stream_of(draw.position) + self.peers.index() * ring.streams
         return Batch(
             data=self.view._read(self.store, draw.position, key),
@@ -164,8 +166,10 @@ class Shard(Node):
             max_priority=jnp.ones_like(self.max_priority),
         )
 
-    def resized(self, slots: int) -> Self:
+    def resized(self, slots: int, keep_ids: bool) -> Self:
         store, source = self.store.resized(slots)
+        if not keep_ids:
+            store = store.replace(ring=store.ring.renamed())
         priority = None if self.priority is None else take(self.priority, source)
         return self.replace(store=store, priority=priority).reindexed()
 

@@ -334,12 +334,13 @@ def resize(buffer: Buffer, capacity: int | float) -> Buffer:
     """
     slots = check_capacity(capacity, check_buffer(buffer).streams, buffer._shard.view)
     buffer._shard.store.check_resize(slots)
-    return _resize(buffer, slots)
+    return reslot(buffer, slots, keep_ids=False)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _resize(buffer: Buffer, slots: int) -> Buffer:
-    resized = mark_varying(_change(buffer, lambda shard: shard.resized(slots), None))
+@functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))
+def reslot(buffer: Buffer, slots: int, keep_ids: bool) -> Buffer:
+    """The compiled part of `resize`."""
+    resized = mark_varying(_change(buffer, lambda shard: shard.resized(slots, keep_ids), None))
     return resized.replace(_layout=dataclasses.replace(buffer._layout, slots=slots))
 
 

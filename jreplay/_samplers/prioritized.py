@@ -57,7 +57,7 @@ class Prioritized(WeightedSampler):
     ) -> Masses:
         base = priority + self.eps
         drawn = base > 0 if ready is None else ready & (base > 0)
-        mass = bounded_mass(base**self.alpha, len(index.sums.nodes))
+        mass = bounded_mass(base**self.alpha, len(index.sums.leaves))
         return Masses(
             sums=index.sums.set(position, jnp.where(drawn, mass, 0)),
             minima=index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf)),

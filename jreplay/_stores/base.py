@@ -47,9 +47,18 @@ class Store(Node):
         """Keeps the newest. Also returns where each position's entry was, or `NOWHERE`."""
         raise NotImplementedError
 
-    def stamp(self, position: jax.Array) -> jax.Array:
-        """A uint32 that differs among the entries that a position has held."""
-        return self.ring.serial_of(position)
+    @property
+    def places(self) -> int:
+        """The bound on the first part of a name."""
+        return self.ring.streams
+
+    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An int32 place and a uint32 stamp that together no other entry ever has."""
+        return self.ring.name(position)
+
+    def find(self, place: jax.Array, stamp: jax.Array) -> jax.Array:
+        """The position of the named entry, or `NOWHERE` if it cannot be drawn any more."""
+        return self.ring.find(place, stamp)
 
     def space(self) -> jax.Array:
         """The unused places of each stream."""

@@ -16,23 +16,29 @@ from jreplay._stores.base import Written
 class Rule(Node):
     """The part of a `Table` that places new items. By default they replace the oldest."""
 
-    def _admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
         ring, position = ring.push(mask)
         return self, ring, Written(mask, position)
 
-    def _stamp(self, ring: Ring, position: jax.Array) -> jax.Array:
-        return ring.serial_of(position)
+    def places(self, ring: Ring) -> int:
+        return ring.streams
 
-    def _cleared(self) -> Self:
+    def name(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return ring.name(position)
+
+    def find(self, ring: Ring, place: jax.Array, stamp: jax.Array) -> jax.Array:
+        return ring.find(place, stamp)
+
+    def cleared(self) -> Self:
         return self
 
-    def _resized(self, ring: Ring) -> Self:
+    def resized(self, ring: Ring) -> Self:
         return self
 
-    def _check_resize(self, ring: Ring, slots: int) -> None:
+    def check_resize(self, ring: Ring, slots: int) -> None:
         pass
 
-    def _check_pop(self) -> None:
+    def check_pop(self) -> None:
         pass
 
 
@@ -106,12 +112,12 @@ class Reservoir(WhenFull):
 class Gate(Rule):
     """The rule of `Reject`."""
 
-    def _admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
         fits = mask & (ring.held[None] + running_sum(mask) <= ring.slots)
         ring, position = ring.push(fits)
         return self, ring, Written(fits, position, rejected=count(mask & ~fits))
 
-    def _check_resize(self, ring: Ring, slots: int) -> None:
+    def check_resize(self, ring: Ring, slots: int) -> None:
         if slots >= ring.slots:
             return
         if _checks.is_traced(ring.held):
@@ -145,7 +151,7 @@ class Lottery(Rule):
 
         return jnp.moveaxis(jax.vmap(jax.vmap(one), (None, 0, 0))(self.seed, low, high), -1, 0)
 
-    def _admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
         arrived = running_sum(mask)
         low = self.offered[None, :, 0] + arrived.astype(jnp.uint32)
         high = self.offered[None, :, 1] + (low < self.offered[None, :, 0]).astype(jnp.uint32)
@@ -165,19 +171,25 @@ class Lottery(Rule):
         ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
         return rule, ring, Written(admitted, jnp.where(replaced_later, NOWHERE, position))
 
-    def _stamp(self, ring: Ring, position: jax.Array) -> jax.Array:
-        return take(self.writes, position)
+    def places(self, ring: Ring) -> int:
+        return ring.positions
 
-    def _cleared(self) -> Self:
+    def name(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return position, take(self.writes, position)
+
+    def find(self, ring: Ring, place: jax.Array, stamp: jax.Array) -> jax.Array:
+        return jnp.where(ring.is_ready(place) & (take(self.writes, place) == stamp), place, NOWHERE)
+
+    def cleared(self) -> Self:
         # No offer has the number 0, so its luck is free to seed the next filling.
         zeros = jnp.zeros_like(self.offered)
         seed = self._luck(zeros[None, :, 0], zeros[None, :, 1])[:2, 0].T
         return self.replace(seed=seed, offered=zeros)
 
-    def _resized(self, ring: Ring) -> Self:
+    def resized(self, ring: Ring) -> Self:
         return self.replace(writes=jnp.full(ring.positions, jnp.max(self.writes) + 1))
 
-    def _check_resize(self, ring: Ring, slots: int) -> None:
+    def check_resize(self, ring: Ring, slots: int) -> None:
         if slots == ring.slots:
             return
         if _checks.is_traced(self.offered) or bool(
@@ -189,7 +201,7 @@ class Lottery(Rule):
                 "to be held. Give it its final capacity at init."
             )
 
-    def _check_pop(self) -> None:
+    def check_pop(self) -> None:
         raise ValueError(
             "pop would break a Reservoir's law, and its items have no order. "
             "Use when_full=Reject() for a queue."

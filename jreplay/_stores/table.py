@@ -28,7 +28,7 @@ class Table(Store):
         )
 
     def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, Written]:
-        rule, ring, written = self.rule._admit(self.ring, mask)
+        rule, ring, written = self.rule.admit(self.ring, mask)
         columns = self.columns.write(written.position, items)
         return self.replace(ring=ring, columns=columns, rule=rule), written
 
@@ -41,23 +41,30 @@ class Table(Store):
         return position.T.reshape(-1)
 
     def pop(self, number: int) -> tuple[Self, jax.Array]:
-        self.rule._check_pop()
+        self.rule.check_pop()
         ring = self.ring.drop(jnp.minimum(self.ring.held, number))
         return self.replace(ring=ring), self._oldest(number)
 
     def cleared(self) -> Self:
-        return self.replace(ring=self.ring.cleared(), rule=self.rule._cleared())
+        return self.replace(ring=self.ring.cleared(), rule=self.rule.cleared())
 
     def check_resize(self, slots: int) -> None:
-        self.rule._check_resize(self.ring, slots)
+        self.rule.check_resize(self.ring, slots)
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         ring, source = self.ring.resized(slots)
-        rule = self.rule._resized(ring)
+        rule = self.rule.resized(ring)
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
 
-    def stamp(self, position: jax.Array) -> jax.Array:
-        return self.rule._stamp(self.ring, position)
+    @property
+    def places(self) -> int:
+        return self.rule.places(self.ring)
+
+    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.rule.name(self.ring, position)
+
+    def find(self, place: jax.Array, stamp: jax.Array) -> jax.Array:
+        return self.rule.find(self.ring, place, stamp)
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.ring.held
