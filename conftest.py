@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import jreplay
+from jreplay import dqn
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -21,4 +24,4 @@ def _docstring_names(doctest_namespace):
         truncated=False,
     )
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jreplay=jreplay, step=step)
-    doctest_namespace.update(key=jax.random.key(0))
+    doctest_namespace.update(dqn=dqn, nnx=nnx, optax=optax, key=jax.random.key(0))

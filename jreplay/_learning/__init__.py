@@ -1,0 +1,1 @@
+"""The parts of `jreplay.dqn`. Only these modules import Flax and Optax."""

@@ -1,0 +1,115 @@
+"""Functions of action values that need no network."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jreplay import _checks
+from jreplay._records import Transition
+
+
+def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Array:
+    """Returns the best action or, with chance `epsilon`, a uniformly random one.
+
+    Args:
+        key: A PRNG key. Each row of `q` explores independently.
+        q: `[..., actions]`. An action valued `-inf` is illegal, and never chosen.
+        epsilon: From 0 to 1: a scalar, or one for each row. Use an Optax schedule to anneal it.
+
+    Returns:
+        `int32[...]`.
+
+    Example:
+        >>> print(dqn.epsilon_greedy(key, jnp.array([[0.0, 1.0], [5.0, 1.0]]), 0.0))
+        [1 0]
+    """
+    q = jnp.asarray(q)
+    if not q.ndim:
+        raise ValueError("q must have shape [..., actions], got a scalar.")
+    if callable(epsilon) or not jnp.ndim(epsilon):
+        epsilon = _checks.real_number("epsilon", epsilon, most=1)
+    elif jnp.shape(epsilon) != q.shape[:-1]:
+        raise ValueError(
+            f"epsilon must be a scalar or have shape {q.shape[:-1]}, got {jnp.shape(epsilon)}."
+        )
+    coin, choice = jax.random.split(_checks.random_key("key", key))
+    explores = jax.random.uniform(coin, q.shape[:-1], jnp.float32) < epsilon
+    legal = q.astype(jnp.float32) > -jnp.inf
+    anything = jnp.argmax(jnp.where(legal, jax.random.uniform(choice, q.shape), -1), axis=-1)
+    return jnp.where(explores, anything, jnp.argmax(q, axis=-1)).astype(jnp.int32)
+
+
+def check_transition(transition: Transition, q: jax.Array) -> None:
+    """Refuses a transition that does not fit action values `[B, actions]`."""
+    if q.ndim != 2:
+        raise ValueError(f"The action values must have shape [B, actions], got {q.shape}.")
+    for name in ("action", "reward", "discount"):
+        leaf = getattr(transition, name)
+        if getattr(leaf, "shape", None) != q.shape[:1]:
+            raise ValueError(
+                f"The transition's {name} must have shape {q.shape[:1]} to go with action values "
+                f"{q.shape}, got {jax.tree.map(jnp.shape, leaf)}. Store one scalar a step."
+            )
+    if not jnp.issubdtype(transition.action.dtype, jnp.integer):
+        raise TypeError(
+            f"The transition's action must be an integer, got {transition.action.dtype}. "
+            "Give the example at init an integer action."
+        )
+
+
+def value_of(q: jax.Array, action: jax.Array) -> jax.Array:
+    """Returns `q[i, action[i]]`; NaN for an action out of range."""
+    index = action.astype(jnp.int32)[:, None]
+    return jnp.take_along_axis(q, jnp.where(index < 0, q.shape[1], index), axis=1)[:, 0]
+
+
+def target_of(transition: Transition, next_q: jax.Array, chooser: jax.Array | None) -> jax.Array:
+    """Returns the Q-learning target `[B]`, without a gradient."""
+    best = jnp.argmax(next_q if chooser is None else chooser, axis=1)
+    dtype = next_q.dtype if next_q.dtype.itemsize >= 4 else jnp.float32
+    discount = jnp.asarray(transition.discount, dtype)
+    # A terminal state may have no legal action, and 0 * -inf is NaN.
+    future = jnp.where(discount == 0, 0, discount * value_of(next_q, best).astype(dtype))
+    return lax.stop_gradient(jnp.asarray(transition.reward, dtype) + future)
+
+
+def q_targets(
+    q: ArrayLike,
+    transition: Transition,
+    next_q: ArrayLike,
+    *,
+    next_q_online: ArrayLike | None = None,
+) -> jax.Array:
+    """Returns targets for a learner that regresses the whole matrix of action values.
+
+    They equal `q` except at the action taken, where they hold `reward + discount * next_q[best]`.
+    No gradient flows through them.
+
+    Args:
+        q: `[B, actions]`, the current prediction for `transition.obs`.
+        transition: `batch.data` from the `Transitions` view.
+        next_q: `[B, actions]`, the target network's values of `transition.next_obs`.
+        next_q_online: The online network's values of it. If given, these choose the best action,
+            as in double Q-learning (van Hasselt et al., 2016).
+
+    Returns:
+        `[B, actions]`.
+
+    Example:
+        >>> buffer = jreplay.init(step, 10, view=jreplay.Transitions(gamma=0.5))
+        >>> data = jreplay.sample(jreplay.add(buffer, step), key, 1).data
+        >>> print(dqn.q_targets(jnp.array([[7.0, 8.0]]), data, jnp.array([[2.0, 4.0]])))
+        [[3. 8.]]
+    """
+    _checks.instance("transition", transition, Transition, "batch.data from the Transitions view")
+    q, next_q = jnp.asarray(q), jnp.asarray(next_q)
+    chooser = None if next_q_online is None else jnp.asarray(next_q_online)
+    check_transition(transition, q)
+    for name, values in (("next_q", next_q), ("next_q_online", chooser)):
+        if values is not None and values.shape != q.shape:
+            raise ValueError(f"{name} must have the shape of q, {q.shape}, got {values.shape}.")
+    actions = lax.broadcasted_iota(jnp.int32, q.shape, 1)
+    taken = actions == transition.action.astype(jnp.int32)[:, None]
+    target = target_of(transition, next_q, chooser)
+    return lax.stop_gradient(jnp.where(taken, target[:, None], q.astype(target.dtype)))
