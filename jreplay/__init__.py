@@ -1,6 +1,7 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
 from jreplay._buffer import Buffer, init
+from jreplay._memory import Memory
 from jreplay._records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
@@ -35,6 +36,7 @@ __all__ = [
     "Hindsight",
     "HindsightTransition",
     "Items",
+    "Memory",
     "Overwrite",
     "Prioritized",
     "Ranked",

@@ -100,6 +100,18 @@ def check_sampler(sampler: Any) -> Sampler:
     return sampler._checked()
 
 
+def check_view(view: Any) -> View:
+    """Accepts a view with settings in range."""
+    _checks.instance("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
+    return view._checked()
+
+
+def check_when_full(when_full: Any) -> WhenFull:
+    """Accepts an eviction rule."""
+    _checks.instance("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
+    return when_full._checked()
+
+
 def init(
     example: PyTree,
     capacity: int | float,
@@ -134,9 +146,7 @@ def init(
         >>> print(jreplay.size(buffer))
         0
     """
-    _checks.instance("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
-    _checks.instance("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
-    view, shape = view._checked(), check_streams(streams)
+    view, when_full, shape = check_view(view), check_when_full(when_full), check_streams(streams)
     layout = Layout(
         Schema.of(view._fields(fields_of(example), when_full)),
         shape,
@@ -144,7 +154,7 @@ def init(
         type(when_full).__name__,
         *check_sharding(sharding, shape),
     )
-    return _init(layout, view, check_sampler(sampler), when_full._checked())
+    return _init(layout, view, check_sampler(sampler), when_full)
 
 
 @functools.partial(jax.jit, static_argnums=0)

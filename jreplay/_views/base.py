@@ -1,6 +1,6 @@
 """What the verbs ask of a view, and what the views of episodes share."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 
@@ -15,6 +15,9 @@ from jreplay._stores.tape import Reach, Tape
 
 class View(Setting):
     """The private protocol of views."""
+
+    _places_a_step: ClassVar[int] = 1
+    """The most places that one write takes in a stream."""
 
     def _checked(self) -> Self:
         """Returns the view with its settings validated and in their stored dtypes."""
@@ -43,6 +46,8 @@ class View(Setting):
 
 class EpisodeView(View):
     """A view of `Step`s on a `Tape`."""
+
+    _places_a_step: ClassVar[int] = 2
 
     def _reach(self) -> Reach:
         raise NotImplementedError
