@@ -1,0 +1,1 @@
+"""jreplay beside its peers. Run `python -m benchmarks --help`."""
