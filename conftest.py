@@ -1,5 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ import jreplay
 from jreplay import dqn
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Most of the suite's time is compilation. This spares LLVM's share; XLA's own passes still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(autouse=True)

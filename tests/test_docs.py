@@ -1,0 +1,26 @@
+"""Runs the Python blocks of each page from top to bottom, as a reader would."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) if BLOCK.search(p.read_text())]
+# These are not installed beside the newest JAX.
+OPTIONAL = {"gymnax", "jaxmarl", "flashbax", "minari", "h5py", "gymnasium"}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": "page"}
+    for block in BLOCK.finditer(text):
+        lines_before = "\n" * text.count("\n", 0, block.start(1))
+        try:
+            exec(compile(lines_before + block[1], str(page), "exec"), names)
+        except ModuleNotFoundError as error:
+            if error.name not in OPTIONAL:
+                raise
+            pytest.skip(f"the rest of the page needs {error.name}")
