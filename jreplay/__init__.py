@@ -1,6 +1,7 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
 from jreplay._buffer import Buffer, init
+from jreplay._in_place import assert_in_place
 from jreplay._memory import Memory
 from jreplay._records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
 from jreplay._samplers.prioritized import Prioritized
@@ -50,6 +51,7 @@ __all__ = [
     "Transitions",
     "Uniform",
     "add",
+    "assert_in_place",
     "clear",
     "contents",
     "extend",
