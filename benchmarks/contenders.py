@@ -1,6 +1,6 @@
 """The cycle of add, sample with importance weights, and update, in each library.
 
-A contender is a function `(case, key) -> (full state, cycle)`, where
+A contender is a function `(case) -> (full state, cycle)`, where
 `cycle(state, step, key) -> (state, errors)`.
 """
 
@@ -17,8 +17,8 @@ from benchmarks.workload import (
     STACK,
     STRIDE,
     errors,
+    example_of,
     filled,
-    random_steps,
 )
 
 VIEWS = {
@@ -33,10 +33,6 @@ SAMPLERS = {
     "prioritized": jreplay.Prioritized(alpha=ALPHA, beta=BETA),
     "ranked": jreplay.Ranked(),
 }
-
-
-def example_of(case):
-    return jax.tree.map(lambda x: x[0, 0], random_steps(case, jax.random.key(0), 1))
 
 
 def as_item(case, step):
@@ -56,7 +52,7 @@ def empty_buffer(case):
     )
 
 
-def with_jreplay(case, key):
+def with_jreplay(case):
     def cycle(buffer, step, key):
         buffer = jreplay.add(buffer, as_item(case, step))
         batch = jreplay.sample(buffer, key, case.batch)
@@ -66,7 +62,7 @@ def with_jreplay(case, key):
     def extend(buffer, steps):
         return jreplay.extend(buffer, as_item(case, steps))
 
-    return filled(case, empty_buffer(case), extend, key), cycle
+    return filled(case, empty_buffer(case), extend), cycle
 
 
 def _flashbax_buffer(case):
@@ -104,7 +100,7 @@ def _stacked_transition(window):
     }
 
 
-def with_flashbax(case, key):
+def with_flashbax(case):
     buffer = _flashbax_buffer(case)
 
     def stored(step):  # Its episodic buffers take the next observation from the next step.
@@ -129,10 +125,10 @@ def with_flashbax(case, key):
         error = errors(data, weight / jnp.maximum(weight.max(), 1e-30))
         return buffer.set_priorities(state, batch.indices, error), error
 
-    return filled(case, buffer.init(stored(example_of(case))), extend, key), cycle
+    return filled(case, buffer.init(stored(example_of(case))), extend), cycle
 
 
-def without_sampler(case, key):
+def without_sampler(case):
     """The floor: the same bytes written and read, at places that cost next to nothing to choose."""
     width = {"transitions": 2, "frames": STACK + N_STEP, "sequences": LENGTH + 1}.get(case.view, 1)
     example = {k: v for k, v in example_of(case).items() if k != "next_obs" or case.view == "items"}
@@ -156,4 +152,4 @@ def without_sampler(case, key):
         }
         return state, errors(data, jnp.ones(case.batch))
 
-    return filled(case, (columns, jnp.int32(0)), extend, key), cycle
+    return filled(case, (columns, jnp.int32(0)), extend), cycle

@@ -5,6 +5,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks.workload import random_steps
 
@@ -13,8 +14,8 @@ class Compiled:
     """A contender's cycle inside a donated `lax.scan`. A call returns the seconds of one cycle."""
 
     def __init__(self, contender, case, cycles):
-        self.case, self.cycles, self.key = case, cycles, jax.random.key(1)
-        self.state, cycle = contender(case, jax.random.key(0))
+        self.case, self.cycles, self.rng = case, cycles, np.random.default_rng(1)
+        self.state, cycle = contender(case)
         if case.buffers:
             self.state = jax.tree.map(lambda x: jnp.stack([x] * case.buffers), self.state)
             cycle = jax.vmap(cycle)
@@ -23,29 +24,23 @@ class Compiled:
             state, errors = cycle(state, *inputs)
             return state, errors.sum()
 
-        self.inputs = jax.jit(self._inputs)
-        inputs = jax.block_until_ready((self.inputs(self.key), self.state))[0]
+        inputs = jax.block_until_ready((self._inputs(), self.state))[0]
         loop = jax.jit(lambda state, inputs: jax.lax.scan(body, state, inputs), donate_argnums=0)
         start = time.perf_counter()
         self.loop = loop.lower(self.state, inputs).compile()
         self.compile_seconds = time.perf_counter() - start
 
-    def _inputs(self, key):
-        def one(key):
-            data, draws = jax.random.split(key)
-            return random_steps(self.case, data, self.cycles), jax.random.split(draws, self.cycles)
-
-        if self.case.buffers:
-            return jax.vmap(one, out_axes=1)(jax.random.split(key, self.case.buffers))
-        return one(key)
+    def _inputs(self):
+        lead = (self.cycles, self.case.buffers) if self.case.buffers else (self.cycles,)
+        keys = jax.random.wrap_key_data(self.rng.integers(2**32, size=(*lead, 2), dtype=np.uint32))
+        return jax.device_put(random_steps(self.case, self.rng, *lead)), keys
 
     def __call__(self):
-        self.key, key = jax.random.split(self.key)
-        inputs = jax.block_until_ready(self.inputs(key))
+        inputs = jax.block_until_ready(self._inputs())
         start = time.perf_counter()
         self.state, totals = jax.block_until_ready(self.loop(self.state, inputs))
         seconds = time.perf_counter() - start
-        if not jnp.isfinite(totals).all():
+        if not np.isfinite(totals).all():
             raise FloatingPointError(f"{self.case}: the cycle turned to NaN, so its time is void.")
         return seconds / self.cycles
 

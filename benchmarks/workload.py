@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
 STACK, N_STEP = 4, 3
@@ -37,34 +38,37 @@ class Case:
         return self.sampler in ("prioritized", "ranked")
 
 
-def random_steps(case, key, number):
-    """Columns `[number, streams, ...]`. About one step in 100 ends an episode."""
-    lead, keys = (number, case.streams), jax.random.split(key, 5)
+def random_steps(case, rng, *time):
+    """NumPy columns `[*time, streams, ...]`. About one step in 100 ends an episode."""
+    lead = (*time, case.streams)
 
-    def obs(key):
+    def obs():
         if case.view == "frames":
-            return jax.random.bits(key, (*lead, 84, 84), jnp.uint8)
-        return jax.random.normal(key, (*lead, 16))
+            return rng.integers(256, size=(*lead, 84, 84), dtype=np.uint8)
+        return rng.standard_normal((*lead, 16), np.float32)
 
     return {
-        "obs": obs(keys[0]),
-        "next_obs": obs(keys[1]),
-        "action": jax.random.randint(keys[2], lead, 0, 18),
-        "reward": jax.random.normal(keys[3], lead),
-        "done": jax.random.bernoulli(keys[4], 0.01, lead),
+        "obs": obs(),
+        "next_obs": obs(),
+        "action": rng.integers(18, size=lead, dtype=np.int32),
+        "reward": rng.standard_normal(lead, np.float32),
+        "done": rng.random(lead) < 0.01,
     }
 
 
-def filled(case, state, extend, key):
-    """Writes until every stream has wrapped."""
-    chunk = min(
-        case.slots // 4, max(1, (2**11 if case.view == "frames" else 2**17) // case.streams)
-    )
-    write = jax.jit(
-        lambda state, key: extend(state, random_steps(case, key, chunk)), donate_argnums=0
-    )
-    for key_of_chunk in jax.random.split(key, case.slots // chunk + 1):
-        state = write(state, key_of_chunk)
+def example_of(case):
+    """One step of one stream."""
+    return {name: x[0] for name, x in random_steps(case, np.random.default_rng(0)).items()}
+
+
+def filled(case, state, extend):
+    """Writes one chunk of steps over and over, until every stream has wrapped."""
+    most = (2**11 if case.view == "frames" else 2**16) // case.streams
+    chunk = min(case.slots // 4, most)
+    steps = jax.device_put(random_steps(case, np.random.default_rng(0), chunk))
+    write = jax.jit(extend, donate_argnums=0)
+    for _ in range(case.slots // chunk + 1):
+        state = write(state, steps)
     return state
 
 
@@ -73,8 +77,8 @@ def errors(data, weight):
 
     def total(leaf):
         rows = leaf.reshape(len(weight), -1)
-        exact = rows if rows.dtype == jnp.float32 else rows.astype(jnp.int32)
-        return exact.sum(axis=1).astype(jnp.float32)
+        # Frames are summed modulo 256, or this would take longer than the buffers do.
+        return rows.sum(axis=1, dtype=rows.dtype if rows.dtype == jnp.uint8 else jnp.float32)
 
     checksum = sum(map(total, jax.tree.leaves(data))) * 0.37
     return checksum - jnp.floor(checksum) + 0.01 * weight + 0.01

@@ -33,7 +33,10 @@ def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set")
         scatter_dims_to_operand_dims=(0,),
     )
     rows = values.reshape(index.size, *array.shape[1:])
-    return _SCATTERS[how](array, index.reshape(-1, 1), rows, axes, mode="drop")
+    index = index.reshape(-1, 1)
+    if len(index) == 1:  # XLA:CPU turns a lone scatter into an update that can copy the array.
+        index, rows = jnp.where(iota(2)[:, None] == 0, index, NOWHERE), jnp.concatenate([rows] * 2)
+    return _SCATTERS[how](array, index, rows, axes, mode="drop")
 
 
 def iota(length: int) -> jax.Array:

@@ -1,5 +1,7 @@
 """Unbiased numbers from random words, so that a draw needs only one call of the generator."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -9,12 +11,21 @@ def words(key: jax.Array, *shape: int) -> jax.Array:
     return jax.random.bits(key, shape, jnp.uint32)
 
 
+def rows_of_words(key: jax.Array, rows: int, size: int) -> list[jax.Array]:
+    """Returns so many arrays of random words, `uint32[size]`."""
+    if jax.random.key_impl(key) != "threefry2x32":
+        return list(words(key, rows, size))
+    # A round of Threefry makes two words. `bits` folds them into one; a new key keeps both.
+    pairs = jax.random.key_data(jax.random.split(key, (-(-rows // 2), size)))
+    return [pairs[row // 2, :, row % 2] for row in range(rows)]
+
+
 def fraction(word: jax.Array) -> jax.Array:
     """Maps a word to a float32 in [0, 1)."""
     return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
-def below(pair: jax.Array, bound: jax.Array | int) -> jax.Array:
+def below(pair: Sequence[jax.Array] | jax.Array, bound: jax.Array | int) -> jax.Array:
     """Maps two words, `[2, ...]`, to an int32 in [0, bound), or to 0 if the bound is 0.
 
     This is `floor(r * bound / 2**64)` for the 64-bit number r, so the bias is below 2**-33.

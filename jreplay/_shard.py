@@ -7,7 +7,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from jreplay import _cpu
 from jreplay._indexing import NOWHERE, count, iota, put, running_max, take
 from jreplay._peers import Peers
 from jreplay._pytree import Node, PyTree, static
@@ -69,9 +72,9 @@ class Shard(Node):
         """Tells the sampler the present state of these positions."""
         if touched is None or self.priority is None:
             return self
-        position = touched.reshape(-1)
+        position = _cpu.once(touched.reshape(-1))
         ready = self.store.ring.is_ready(position)
-        index = self.sampler._refresh(self.index, position, take(self.priority, position), ready)
+        index = self.sampler._refresh(self.index, position, self.priority, ready)
         return self.replace(index=index)
 
     def reindexed(self) -> Self:
@@ -92,9 +95,7 @@ class Shard(Node):
         if written.touched is not None:
             return shard._refreshed(written.touched)
         position = written.position.reshape(-1)
-        index = self.sampler._refresh(
-            self.index, position, priority.reshape(-1), position != NOWHERE
-        )
+        index = self.sampler._refresh(self.index, position, shard.priority, position != NOWHERE)
         return shard.replace(index=index)
 
     def _accept(self, written: Written, priority: jax.Array) -> tuple[Self, jax.Array]:
@@ -111,19 +112,26 @@ class Shard(Node):
             return self
         named = id[:, 0] != 0
         position = self.store.find(id[:, 0].astype(jnp.int32) - self._first_place(), id[:, 1])
+        position = _cpu.once(position)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
-        position = jnp.where(fresh & finite, position, NOWHERE)
+        position = _cpu.once(jnp.where(fresh & finite, position, NOWHERE))
         priority = jnp.where(fresh & finite, jnp.abs(priority), 0)
         # Zero, then the maximum: repeated ids have the same winner on every backend.
         stored = put(
             put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
         )
+        largest, stale, nonfinite = lax.reduce(
+            (priority, (named & ~fresh).astype(jnp.int32), (fresh & ~finite).astype(jnp.int32)),
+            (np.float32(0), np.int32(0), np.int32(0)),
+            lambda a, b: (lax.max(a[0], b[0]), a[1] + b[1], a[2] + b[2]),
+            (0,),
+        )
         return self.replace(
             priority=stored,
-            index=self.sampler._refresh(self.index, position, take(stored, position), None),
-            max_priority=self.peers.max(jnp.maximum(self.max_priority, jnp.max(priority))),
-        ).counted(stale_ids=count(named & ~fresh), nonfinite_priorities=count(fresh & ~finite))
+            index=self.sampler._refresh(self.index, position, stored, None),
+            max_priority=self.peers.max(jnp.maximum(self.max_priority, largest)),
+        ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
 
     def sample(self, key: jax.Array, size: int, beta: jax.Array | None) -> Batch:
         if self.peers.axes:
@@ -136,6 +144,7 @@ class Shard(Node):
         return 1 + self.peers.index() * self.store.places
 
     def _batch(self, draw: Draw, key: Any) -> Batch:
+        draw = draw._replace(position=_cpu.once(draw.position))
         ring, valid = self.store.ring, draw.position != NOWHERE
         place, stamp = self.store.name(draw.position)
         id = jnp.stack([(place + self._first_place()).astype(jnp.uint32), stamp], axis=1)

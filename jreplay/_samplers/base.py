@@ -37,10 +37,10 @@ class Sampler(Setting):
     def _refresh(
         self, index: Any, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Any:
-        """Takes note of the present state of positions `[K]`.
+        """Takes note of the present state of positions `[K]`, which may repeat or be `NOWHERE`.
 
-        `NOWHERE` is skipped, and repeats agree with each other. `ready` says which can be drawn;
-        None means that all of them could and still can.
+        `priority` is that of all positions. `ready[K]` says which of these can be drawn; None
+        means that all of them could and still can.
         """
         return index
 

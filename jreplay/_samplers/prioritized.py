@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks
+from jreplay import _checks, _cpu
+from jreplay._indexing import take
 from jreplay._pytree import Node
 from jreplay._samplers.base import WeightedSampler
 from jreplay._samplers.tree import Tree, bounded_mass
@@ -55,13 +56,14 @@ class Prioritized(WeightedSampler):
     def _refresh(
         self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Masses:
-        base = priority + self.eps
-        drawn = base > 0 if ready is None else ready & (base > 0)
-        mass = bounded_mass(base**self.alpha, len(index.sums.leaves))
-        return Masses(
-            sums=index.sums.set(position, jnp.where(drawn, mass, 0)),
-            minima=index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf)),
-        )
+        def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
+            base = take(priority, position) + self.eps
+            drawn = base > 0 if ready is None else ready & (base > 0)
+            mass = bounded_mass(base**self.alpha, len(priority))
+            minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
+            return Masses(sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima)
+
+        return _cpu.in_turns(refresh, index, position, ready)
 
     def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         return index.sums.draw(key, size, self.stratified)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay._indexing import NOWHERE, iota
+from jreplay._indexing import NOWHERE, iota, take
 from jreplay._pytree import Node
 from jreplay._samplers.base import WeightedSampler
 from jreplay._samplers.order import Order
@@ -51,7 +51,8 @@ class Ranked(WeightedSampler):
     def _refresh(
         self, index: Ranking, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Ranking:
-        order = index.order.set(position, priority, jnp.bool_(True) if ready is None else ready)
+        present = jnp.bool_(True) if ready is None else ready
+        order = index.order.set(position, take(priority, position), present)
         if ready is None:
             return index.replace(order=order)
         # The law depends on the size alone, which K positions change by K at most.

@@ -16,15 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jreplay import _random
+from jreplay import _cpu, _random
 from jreplay._indexing import NOWHERE, iota, put, take
 from jreplay._pytree import Node, static
 
 _ARITY = 4
-_BLOCK = 4
+_BLOCK_BITS = 4
+_BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
 # A float32 target tells apart 2**24 values, so it gets new random bits after 2**10 branches.
-_LEVELS_PER_TARGET = 5
+_LEVELS_PER_STAGE = 5
 
 
 def bounded_mass(mass: jax.Array, positions: int) -> jax.Array:
@@ -89,67 +90,69 @@ class Tree(Node):
     def root(self) -> jax.Array:
         return self.nodes[_ROOT]
 
+    @property
+    def _combine(self) -> Callable[..., jax.Array]:
+        return lax.min if self.least else lax.add
+
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
         """Sets leaves `[K]`. `NOWHERE` is skipped, and repeats must agree."""
-        combine = jnp.minimum if self.least else jnp.add
-        leaves, nodes = put(self.leaves, leaf, value), self.nodes
-        if len(leaf) * _BLOCK >= len(leaves):  # Cheaper to visit every node once.
-            level = leaves.reshape(-1, _BLOCK)
-            for depth in reversed(range(self.depth + 1)):
-                level = _fold(combine, _columns(level))
-                nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
-                padding, blank = (0, -len(level) % _ARITY), jnp.inf if self.least else 0
-                level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
-            return self.replace(leaves=leaves, nodes=nodes)
+        tree = self.replace(leaves=put(self.leaves, leaf, value))
+        if len(leaf) * _BLOCK >= len(self.leaves):  # Cheaper to visit every node once.
+            return tree.replace(nodes=tree._all_nodes())
+        block = jnp.where(leaf == NOWHERE, 0, leaf >> _BLOCK_BITS)
+        return tree.replace(nodes=tree._nodes_above(_cpu.once(block)))
 
-        def climb(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            nodes, node = carry
-            row = lax.div(node, jnp.int32(_ARITY))
-            parent = row + (_ROOT - 1)
-            return put(nodes, parent, _fold(combine, _children(nodes, row, _ARITY))), parent
+    def _all_nodes(self) -> jax.Array:
+        nodes, level = self.nodes, self.leaves.reshape(-1, _BLOCK)
+        for depth in reversed(range(self.depth + 1)):
+            level = _fold(self._combine, _columns(level))
+            nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
+            padding, blank = (0, -len(level) % _ARITY), jnp.inf if self.least else 0
+            level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
+        return nodes
 
-        block = jnp.where(leaf == NOWHERE, 0, lax.div(leaf, jnp.int32(_BLOCK)))
-        if len(block) == 1:  # XLA:CPU turns a lone scatter into an update that copies the array.
-            block = jnp.tile(block, 2)
-        node = _first_node(self.depth) + block
-        nodes = put(nodes, node, _fold(combine, _children(leaves, block, _BLOCK)))
-        nodes, _ = lax.fori_loop(0, self.depth, climb, (nodes, node))
-        return self.replace(leaves=leaves, nodes=nodes)
+    def _nodes_above(self, block: jax.Array) -> jax.Array:
+        firsts = np.array([_first_node(d) for d in reversed(range(self.depth))], np.int32)
+
+        def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
+            parent = take(firsts, turn) + (block >> 2 * (turn + 1))
+            children = _children(nodes, parent - (_ROOT - 1), _ARITY)
+            return put(nodes, parent, _fold(self._combine, children))
+
+        masses = _fold(self._combine, _children(self.leaves, block, _BLOCK))
+        nodes = put(self.nodes, _first_node(self.depth) + block, masses)
+        return lax.fori_loop(np.int32(0), np.int32(self.depth), climb, nodes)
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
         """Returns leaves `[size]` drawn in proportion to their values, and their chances."""
-        stages = _stages(self.depth)
-        words = _random.words(key, len(stages) * size + 1)
-        fractions = _random.fraction(words[:-1]).reshape(len(stages), size)
-        total = self.root
-        # Each draw owns the span [low, low + width) of the mass below its node.
-        width = jnp.full(size, total / size if stratified else total)
-        low = _strata(words[-1], size) * width if stratified else jnp.zeros_like(width)
-        node = jnp.zeros_like(low + fractions[0], jnp.int32) + _ROOT
-        for levels, fraction in zip(stages, fractions, strict=True):
-            into = fraction * width
-            node, target = lax.fori_loop(0, levels, self._descend, (node, low + into))
-            # Given the node reached, the target is uniform on the part of its span inside it.
-            low = jnp.maximum(target - into, 0)
-            width = jnp.maximum(jnp.minimum(target - into + width, take(self.nodes, node)) - low, 0)
-        block = node - _first_node(self.depth)
-        rows = take(self.leaves.reshape(-1, _BLOCK), block)
-        index, _ = _pick(_columns(rows), target)
-        mass = take(rows.reshape(-1), iota(size) * _BLOCK + index)
-        return block * _BLOCK + index, mass / jnp.where(total > 0, total, 1)
+        stages = 1 + self.depth // _LEVELS_PER_STAGE
+        words = _random.rows_of_words(key, stages, size + 1)
+        share, *spare = (_random.fraction(row[:-1]) for row in words)
+        if stratified:
+            share = (_strata(words[0][-1], size) + share) / size
+        block, target = self._find(share * self.root, *spare)
+        leaves = _cpu.fetch(self.leaves.reshape(-1, _BLOCK), block)
+        index = _cpu.once(_pick(_columns(leaves), target)[0])
+        leaf, mass = block * _BLOCK + index, take(leaves.reshape(-1), iota(size) * _BLOCK + index)
+        return leaf, mass / jnp.where(self.root > 0, self.root, 1)
 
-    def _descend(self, _: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        node, target = carry
-        row = node - (_ROOT - 1)
-        index, target = _pick(_children(self.nodes, row, _ARITY), target)
-        return row * _ARITY + index, target
+    def _find(self, target: jax.Array, *spare: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the leaves where the running sum passes each target, and their values."""
 
+        def descend(level: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            row, target = carry
+            children = _children(self.nodes, row, _ARITY)
+            for stage, fraction in enumerate(spare, 1):
+                due = level == stage * _LEVELS_PER_STAGE - 1
+                mass = _fold(lax.add, children)
+                target += fraction * lax.min(mass, jnp.where(due, self.root * 2.0**-14, 0))
+                target -= jnp.where(due & (target >= mass), mass, 0)
+            index, target = _pick(children, target)
+            return row * _ARITY + index - (_ROOT - 1), target
 
-def _stages(depth: int) -> list[int]:
-    """Splits the levels among targets. The last one also picks the leaf in its block."""
-    last = min(depth, _LEVELS_PER_TARGET - 2)
-    rest = depth - last
-    return [min(_LEVELS_PER_TARGET, rest - i) for i in range(0, rest, _LEVELS_PER_TARGET)] + [last]
+        row = jnp.ones_like(target, jnp.int32)
+        row, target = lax.fori_loop(np.int32(0), np.int32(self.depth), descend, (row, target))
+        return row + (_ROOT - 1 - _first_node(self.depth)), target
 
 
 def _strata(word: jax.Array, size: int) -> jax.Array:

@@ -38,7 +38,7 @@ class Uniform(Sampler):
     def _draw(
         self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:
-        stored, words = ring.size(), _random.words(key, 2, size)
+        stored, words = ring.size(), _random.rows_of_words(key, 2, size)
         if self.replace:
             n, valid = _random.below(words, stored), jnp.full(size, stored > 0)
         else:
@@ -52,13 +52,13 @@ class Uniform(Sampler):
         )
 
 
-def _distinct(words: jax.Array, bound: jax.Array) -> jax.Array:
+def _distinct(words: list[jax.Array], bound: jax.Array) -> jax.Array:
     """The first entries of a Fisher-Yates shuffle of `range(bound)`, without building the range.
 
     Turn i swaps entry i with a random entry `target[i] >= i`. It finds `target[i]` itself there,
     unless an earlier turn k aimed at the same place and left what entry k held.
     """
-    turn = iota(words.shape[1])
+    turn = iota(len(words[0]))
     target = turn + _random.below(words, jnp.maximum(bound - turn, 0))
     # Entry k held k itself, unless an earlier turn aimed at it: follow those links to their end.
     links = put(jnp.full_like(target, -1), jnp.where(target > turn, target, NOWHERE), turn, "max")

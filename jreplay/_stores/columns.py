@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._cpu import fetch
 from jreplay._indexing import NOWHERE, put, take
 from jreplay._pytree import Node, PyTree, static
 from jreplay._schema import Field, Schema, is_key
@@ -71,7 +72,7 @@ class Columns(Node):
     def read(self, row: jax.Array) -> PyTree:
         """Returns leaves `[*row.shape, ...]`."""
         return self.schema.structure.unflatten(
-            _decode(_blank(field, *row.shape) if array is None else take(array, row), field)
+            _decode(_blank(field, *row.shape) if array is None else fetch(array, row), field)
             for array, field in zip(self.arrays, self.schema.fields, strict=True)
         )
 

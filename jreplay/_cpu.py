@@ -1,0 +1,69 @@
+"""Forms of code that XLA:CPU runs fast. None changes a result, and other backends get none."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jreplay._indexing import iota, take
+from jreplay._pytree import PyTree
+
+# Newer XLA compiles a loop with a small body into one kernel, which hands no work to other threads.
+_FUSES_LOOPS = jax.__version_info__ >= (0, 11)
+_MOST_ROWS = 1024
+_CACHE_LINE = 64
+
+
+def _on_cpu(tuned: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
+    return lax.platform_dependent(*args, cpu=tuned, default=plain)
+
+
+def once(value: jax.Array) -> jax.Array:
+    """Returns the value, computed once.
+
+    XLA repeats arithmetic inside every kernel that reads it, but never a gather. A gather that must
+    first work out its indices runs ten times slower than one that only reads them.
+    """
+    return _on_cpu(_gathered, _same, value)
+
+
+def _same(value: jax.Array) -> jax.Array:
+    return value
+
+
+def _gathered(value: jax.Array) -> jax.Array:
+    return take(value.reshape(-1), iota(value.size)).reshape(value.shape)
+
+
+def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`take`, for short rows that are far apart."""
+    row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+    if _FUSES_LOOPS and array.ndim == 2 and _CACHE_LINE // 2 <= row_bytes <= 4 * _CACHE_LINE:
+        return _on_cpu(_touch_and_take, take, array, index)
+    return take(array, index)
+
+
+def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """A tight loop over each row's first element waits for many cache misses at once."""
+    axes = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    first = lax.gather(array, index.reshape(-1, 1), axes, (1, 1), mode="clip")
+    rows = take(array, index.reshape(-1))
+    is_first = lax.broadcasted_iota(jnp.int32, rows.shape, 1) == 0
+    return jnp.where(is_first, first, rows).reshape(index.shape + array.shape[1:])
+
+
+def in_turns(function: Callable[..., PyTree], state: PyTree, *rows: jax.Array | None) -> PyTree:
+    """Returns `function(state, *rows)`, where the rows `[K]` may be taken in turns or twice."""
+    size = len(jax.tree.leaves(rows)[0])
+    if not _FUSES_LOOPS or not 4 <= size <= _MOST_ROWS:
+        return function(state, *rows)
+    half = -(-size // 2)
+
+    def in_halves(state: PyTree, *rows: jax.Array | None) -> PyTree:
+        halves = jax.tree.map(lambda x: jnp.stack([x[:half], x[-half:]]), rows)
+        return lax.scan(lambda state, rows: (function(state, *rows), None), state, halves)[0]
+
+    return _on_cpu(in_halves, function, state, *rows)
