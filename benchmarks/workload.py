@@ -76,9 +76,9 @@ def errors(data, weight):
     """Stands in for the learner: every sampled byte, and the weight, feeds the result `[B]`."""
 
     def total(leaf):
-        rows = leaf.reshape(len(weight), -1)
         # Frames are summed modulo 256, or this would take longer than the buffers do.
-        return rows.sum(axis=1, dtype=rows.dtype if rows.dtype == jnp.uint8 else jnp.float32)
+        dtype = leaf.dtype if leaf.dtype == jnp.uint8 else jnp.float32
+        return leaf.sum(axis=tuple(range(1, leaf.ndim)), dtype=dtype)
 
     checksum = sum(map(total, jax.tree.leaves(data))) * 0.37
     return checksum - jnp.floor(checksum) + 0.01 * weight + 0.01

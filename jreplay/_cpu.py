@@ -35,13 +35,14 @@ def _same(value: jax.Array) -> jax.Array:
 
 
 def _gathered(value: jax.Array) -> jax.Array:
-    return take(value.reshape(-1), iota(value.size)).reshape(value.shape)
+    return take(value, iota(len(value)))
 
 
 def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
-    """`take`, for short rows that are far apart."""
+    """`take`, for rows that are not in the cache."""
     row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
-    if _FUSES_LOOPS and array.ndim == 2 and _CACHE_LINE // 2 <= row_bytes <= 4 * _CACHE_LINE:
+    is_short = array.ndim == 2 and _CACHE_LINE // 2 <= row_bytes <= 4 * _CACHE_LINE
+    if _FUSES_LOOPS and is_short and index.ndim == 1 and len(index) > 64:
         return _on_cpu(_touch_and_take, take, array, index)
     return take(array, index)
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay import _checks, _random
-from jreplay._indexing import NOWHERE, iota, previous_equal, put, take
+from jreplay import _checks, _cpu, _random
+from jreplay._indexing import NOWHERE, iota, put, take
 from jreplay._peers import Peers
 from jreplay._pytree import static
 from jreplay._ring import Ring
@@ -59,7 +59,7 @@ def _distinct(words: list[jax.Array], bound: jax.Array) -> jax.Array:
     unless an earlier turn k aimed at the same place and left what entry k held.
     """
     turn = iota(len(words[0]))
-    target = turn + _random.below(words, jnp.maximum(bound - turn, 0))
+    target = _cpu.once(turn + _random.below(words, jnp.maximum(bound - turn, 0)))
     # Entry k held k itself, unless an earlier turn aimed at it: follow those links to their end.
     links = put(jnp.full_like(target, -1), jnp.where(target > turn, target, NOWHERE), turn, "max")
 
@@ -67,5 +67,23 @@ def _distinct(words: list[jax.Array], bound: jax.Array) -> jax.Array:
         link = take(links, held)
         return jnp.where((held >= 0) & (link >= 0), link, held)
 
-    held = lax.while_loop(lambda k: jnp.any(follow(k) != k), follow, previous_equal(target))
+    held = lax.while_loop(lambda k: jnp.any(follow(k) != k), follow, _earlier_equal(target))
     return jnp.where(held >= 0, held, target)
+
+
+def _earlier_equal(target: jax.Array) -> jax.Array:
+    """The last earlier turn with the same target, or -1.
+
+    Targets are random, so few share a bucket. Each round retires the earliest turn of each bucket.
+    """
+    turn, buckets = iota(len(target)), 8 << len(target).bit_length()
+
+    def retire(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        bucket, found = carry
+        earliest = -take(put(jnp.full(buckets, -NOWHERE), bucket, -turn, "max"), bucket)
+        waits = (bucket != NOWHERE) & (earliest != turn)
+        same = waits & (take(target, earliest) == target)
+        return jnp.where(waits, bucket, NOWHERE), jnp.where(same, earliest, found)
+
+    start = target & (buckets - 1), jnp.full_like(target, -1)
+    return lax.while_loop(lambda carry: jnp.any(carry[0] != NOWHERE), retire, start)[1]

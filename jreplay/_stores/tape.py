@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay import _cpu
 from jreplay._indexing import NOWHERE, count, first_true, iota, put, running_max, running_sum, take
 from jreplay._pytree import PyTree, static
 from jreplay._records import Step
@@ -130,7 +131,7 @@ class Tape(Store):
         stream, rows = self.ring.stream_of(position), self.ring.slots
         row_zero = self.clock - self.head.astype(jnp.uint32)
         row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
-        return Cursor(stream * rows, wrap(row, rows), position != NOWHERE, rows)
+        return Cursor(_cpu.once(stream * rows), _cpu.once(wrap(row, rows)), position != NOWHERE, rows)
 
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())
@@ -149,7 +150,7 @@ class Tape(Store):
             available = self.rows_since(FIRST, cursor, stack - 1)
             cursor, distance = cursor.span(1 - stack, stack)
             cursor = cursor.only(-distance <= available[..., None])
-        return self.obs.read(cursor.flat())
+        return self.obs.read(_cpu.once(cursor.flat()))
 
     def _newest(self) -> Cursor:
         rows = self.ring.slots

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks
-from jreplay._pytree import static
+from jreplay import _checks, _cpu
+from jreplay._indexing import NOWHERE, first_true, take
+from jreplay._pytree import PyTree, static
 from jreplay._records import Sequence
 from jreplay._stores.base import Store
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Reach, Tape, has
@@ -66,19 +67,24 @@ class Sequences(EpisodeView):
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Sequence:
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
-        before = store.rows_since(ORIGIN if self.cross_episodes else FIRST, cursor, self.burn_in)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
-        window = window.only(-distance <= before[:, None])
+        row = _cpu.once(window.flat())
+        marks = take(store.marks, row)
+        starts = has(marks[:, self.burn_in : 0 : -1], ORIGIN if self.cross_episodes else FIRST)
+        inside = -distance <= first_true(starts)[:, None]
         if not self.cross_episodes:
-            window = window.only(distance <= store.steps_from(cursor, self.length)[:, None])
+            inside &= distance <= first_true(~has(marks[:, self.burn_in : -1], STEP))[:, None]
+
+        def steps(rows: PyTree) -> PyTree:
+            return jax.tree.map(lambda leaf: leaf[:, :-1], rows)
+
         # A final observation's row has no step, and holds zeros in every other column.
-        row = window.flat()[:, :-1]
-        marks = store.marks_at(window)[:, :-1]
-        action, extras = store.other.read(row)
+        row, marks = _cpu.once(jnp.where(inside, row, NOWHERE)), steps(jnp.where(inside, marks, 0))
+        action, extras = steps(store.other.read(row))
         sequence = Sequence(
-            obs=store.observe(window, self.stack),
+            obs=store.obs.read(row) if self.stack is None else store.observe(window.only(inside), self.stack),
             action=action,
-            reward=store.reward.read(row),
+            reward=steps(store.reward.read(row)),
             terminated=has(marks, TERMINATED),
             truncated=has(marks, TRUNCATED),
             first=has(marks, FIRST),
