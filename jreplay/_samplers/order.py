@@ -14,8 +14,10 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jreplay import _cpu
 from jreplay._indexing import NOWHERE, bisect, iota, put, running_sum, take
 from jreplay._pytree import Node, static
 
@@ -23,6 +25,12 @@ _ABSENT = NOWHERE
 """The key of a position that is not in the order. It sorts last, and pads every level."""
 _CHUNK = 256
 """The most positions that change at a time; each is a deletion and an insertion."""
+_ROW = 32
+
+
+def _padded(length: int) -> int:
+    """The array length of a level: whole rows, and at least one entry of padding."""
+    return (length // _ROW + 1) * _ROW
 
 
 def log_limits(positions: int) -> tuple[int, ...]:
@@ -62,7 +70,7 @@ class Log(Run):
 
     @classmethod
     def empty(cls, length: int) -> Self:
-        last, zeros = jnp.full(length + 1, NOWHERE), jnp.zeros(length + 1, jnp.int32)
+        last, zeros = jnp.full(_padded(length), NOWHERE), jnp.zeros(_padded(length), jnp.int32)
         return cls(key=last, position=last, sign=zeros, below=zeros, shift=zeros)
 
     def look_up(self, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,6 +87,18 @@ class Log(Run):
         return position, rank - take(self.shift, passed)
 
 
+def _tally(steps: jax.Array, *, inclusive: bool) -> jax.Array:
+    """Running sums of a level's worth of small integers, as rows of `_ROW`.
+
+    A matrix product is several times faster than `cumsum`, and exact at these sizes.
+    """
+    rows = steps.reshape(-1, _ROW)
+    upper = np.triu(np.ones((_ROW, _ROW), np.float32), 0 if inclusive else 1)
+    sums = jnp.dot(rows.astype(jnp.float32), upper, precision="highest").astype(jnp.int32)
+    totals = sums[:, -1] if inclusive else sums[:, -1] + rows[:, -1]
+    return sums + (running_sum(totals) - totals)[:, None]
+
+
 def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
     """Applies edits, which come `place` entries into the level, in time linear in its length."""
     real = edits.sign != 0
@@ -87,9 +107,8 @@ def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
     )
     growth = jnp.where(real, jnp.where(cancels, jnp.int32(-1), 1), 0)
     landing = jnp.where(real, place + running_sum(growth) - growth, NOWHERE)
-    source = iota(len(level.key)) - running_sum(
-        put(jnp.zeros_like(level.key), landing, growth, "add")
-    )
+    advance = put(jnp.ones_like(level.key), landing, -growth, "add")
+    source = _cpu.once(_tally(advance, inclusive=True) - 1).reshape(-1)
     landing = jnp.where(cancels, NOWHERE, landing)
 
     def merged(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -100,7 +119,8 @@ def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
         return Run(key=key, position=position)
     sign = merged(level.sign, edits.sign)
     below = merged(level.below, edits.below - take(level.shift, place))
-    return Log(key=key, position=position, sign=sign, below=below, shift=running_sum(sign) - sign)
+    shift = _tally(sign, inclusive=False).reshape(-1)
+    return Log(key=key, position=position, sign=sign, below=below, shift=shift)
 
 
 class Order(Node):
@@ -121,7 +141,7 @@ class Order(Node):
         for limit in limits:
             length += limit  # A log at its limit must still have room for all that comes next.
             logs.append(Log.empty(length))
-        last = jnp.full(positions + 1, NOWHERE)
+        last = jnp.full(_padded(positions), NOWHERE)
         return cls(
             key=jnp.full(positions, _ABSENT),
             size=jnp.int32(0),
@@ -157,7 +177,8 @@ class Order(Node):
 
     def _sorted_anew(self, key: jax.Array) -> Self:
         position = jnp.where(key == _ABSENT, NOWHERE, iota(len(key)))
-        run = lax.sort((jnp.append(key, _ABSENT), jnp.append(position, NOWHERE)), num_keys=2)
+        padding = (0, _padded(len(key)) - len(key))
+        run = lax.sort([jnp.pad(x, padding, constant_values=NOWHERE) for x in (key, position)], num_keys=2)
         return self.empty(len(key)).replace(
             key=key,
             size=jnp.sum(key != _ABSENT, dtype=jnp.int32),
