@@ -27,6 +27,11 @@ from jreplay._views.base import View
 from jreplay._views.items import Items
 
 
+class _Unknown:
+    def __repr__(self) -> str:
+        return "?"
+
+
 class Buffer(Node):
     """A replay buffer: an immutable pytree that `init` makes. Its fields are private.
 
@@ -45,6 +50,12 @@ class Buffer(Node):
         shape = np.shape(self._shard.max_priority)
         return shape[: len(shape) - len(self._layout.shard_axis)]
 
+    def _shown(self, setting: Any) -> Any:
+        """Every shard has the same settings. Those donated or on other hosts cannot be read."""
+        if _is_on_hand(setting):
+            return setting if self._layout.mesh is None else np.asarray(setting)[..., 0]
+        return setting if _checks.is_traced(setting) else _Unknown()
+
     def __repr__(self) -> str:
         layout, leaves = self._layout, jax.tree.leaves(self)
         facts = [f"capacity={layout.capacity}", f"streams={layout.streams}"]
@@ -57,8 +68,7 @@ class Buffer(Node):
                 0 if ring.waiting is None else np.asarray(ring.waiting)
             )
             size = ready.reshape(*self._stacked, -1).sum(-1).tolist()
-            if layout.mesh is not None:
-                view, sampler = jax.tree.map(lambda x: np.asarray(x)[..., 0], (view, sampler))
+        view, sampler = jax.tree.map(self._shown, (view, sampler))
         facts = [f"size={size}", *facts, f"view={view}", f"sampler={sampler}"]
         facts.append(f"when_full={layout.when_full}")
         if layout.mesh is not None:

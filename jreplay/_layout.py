@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jreplay import _checks
 from jreplay._peers import Peers
@@ -55,6 +56,15 @@ class Layout:
             )
         return total // self.peers.count
 
+    def check_whole(self, name: str, values: PyTree) -> None:
+        """Refuses traced arrays split along explicit mesh axes, if the buffer is not sharded."""
+        for leaf in jax.tree.leaves(values) if self.mesh is None else ():
+            if any(axes is not None for axes in jax.typeof(leaf).sharding.spec):
+                raise ValueError(
+                    f"{name} is split over devices, as {jax.typeof(leaf)}, but the buffer is not. "
+                    "Pass sharding to init, or gather the array with jax.sharding.reshard."
+                )
+
     def run(
         self, function: Callable[..., Any], args: PyTree, splits: PyTree, results: PyTree
     ) -> Any:
@@ -64,6 +74,12 @@ class Layout:
         """
         if self.mesh is None:
             return function(*args)
+        if inside := set(self.peers.axes) & set(_manual_axes()):
+            raise ValueError(
+                f"This buffer is already split along {', '.join(map(repr, sorted(inside)))}, so it "
+                "cannot be used inside shard_map. Call this outside shard_map, or give each device "
+                "a buffer made without sharding."
+            )
 
         def each(change: Callable[[Any, Any], Any], splits: PyTree, values: PyTree) -> PyTree:
             def subtree(split: Any, value: PyTree) -> PyTree:
@@ -81,13 +97,12 @@ class Layout:
             args = each(lambda split, x: x[0] if split is SHARD else x, splits, args)
             return each(lambda split, x: x[None] if split is SHARD else x, results, function(*args))
 
+        def place(split: Any, leaf: Any) -> jax.Array:
+            return jax.sharding.reshard(leaf, NamedSharding(mesh, spec(split)))
+
         mesh = self.mesh
-        if AxisType.Explicit in mesh.axis_types:  # There shard_map moves nothing by itself.
-            args = each(
-                lambda split, x: jax.sharding.reshard(x, NamedSharding(mesh, spec(split))),
-                splits,
-                args,
-            )
+        if self.peers.axes[0] in mesh.explicit_axes:  # There shard_map moves nothing by itself.
+            args = each(place, splits, args)
         return jax.shard_map(
             local, mesh=mesh, in_specs=specs(splits), out_specs=specs(results), check_vma=False
         )(*args)
@@ -132,6 +147,11 @@ def check_sharding(sharding: Any, streams: Shape) -> tuple[Mesh | None, Peers]:
             f"Pass {wanted}."
         )
     axes = first if isinstance(first, tuple) else (first,)
+    if len({axis in sharding.mesh.explicit_axes for axis in axes}) > 1:
+        raise ValueError(
+            f"sharding splits the streams along {axes}, of which some are explicit mesh axes and "
+            "some automatic. Give them one AxisType."
+        )
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
     if not streams or streams[0] % shards:
         raise ValueError(
@@ -141,15 +161,18 @@ def check_sharding(sharding: Any, streams: Shape) -> tuple[Mesh | None, Peers]:
     return sharding.mesh, Peers(axes, shards)
 
 
-def mark_varying(state: PyTree) -> PyTree:
-    """Inside the user's `shard_map`, types new state as differing among the devices.
+def _manual_axes() -> tuple[str, ...]:
+    return jax.sharding.get_abstract_mesh().manual_axes
 
-    It will as soon as anything is added, and a `scan` refuses a carry that changes its type.
+
+def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
+    """Inside the user's `shard_map`, types state as differing among the devices.
+
+    New state will as soon as anything is added, and a `scan` refuses a carry that changes its type.
+    It varies along the mesh axes that the array `like` does, or along all of them.
     """
-    for axis in jax.sharding.get_abstract_mesh().manual_axes:
-
-        def mark(leaf: jax.Array, axis: str = axis) -> jax.Array:
-            return lax.select(lax.axis_index(axis) >= 0, leaf, leaf)
-
-        state = jax.tree.map(mark, state)
-    return state
+    if not _manual_axes():
+        return state
+    # Unlike `lax.pcast`, this takes leaves that vary already. XLA removes it.
+    either = jnp.any(lax.axis_index(_manual_axes()) if like is None else like)
+    return jax.tree.map(lambda leaf: lax.select(either, leaf, leaf), state)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._pytree import PyTree
+
 
 @dataclasses.dataclass(frozen=True)
 class Peers:
@@ -17,7 +19,7 @@ class Peers:
     def index(self) -> jax.Array:
         return lax.axis_index(self.axes) if self.axes else jnp.int32(0)
 
-    def sum(self, value: jax.Array) -> jax.Array:
+    def sum(self, value: PyTree) -> PyTree:
         return lax.psum(value, self.axes) if self.axes else value
 
     def max(self, value: jax.Array) -> jax.Array:

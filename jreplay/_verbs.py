@@ -33,6 +33,11 @@ def _change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: A
     return buffer.replace(_shard=buffer._layout.run(method, (buffer._shard, *args), splits, SHARD))
 
 
+def _rebuild(buffer: Buffer, method: Callable[..., Shard], *args: Any) -> Buffer:
+    """Calls a method that makes some of a shard's arrays anew."""
+    return mark_varying(_change(buffer, method, None, *args), like=buffer._shard.store.ring.held)
+
+
 def add(
     buffer: Buffer,
     item: PyTree,
@@ -101,6 +106,7 @@ def check_write(
 def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed: bool) -> Buffer:
     """The compiled part of `add` and `extend`."""
     layout = buffer._layout
+    layout.check_whole("What is written", (leaves, mask, priority))
     lead = (len(leaves[0]) if timed else 1, layout.local_streams)
 
     def local(shard: Shard, leaves: list[Any], mask: Any, priority: Any) -> Shard:
@@ -180,7 +186,8 @@ def update(buffer: Buffer, id: ArrayLike, priority: ArrayLike) -> Buffer:
 
     Args:
         buffer: The buffer.
-        id: `batch.id`, or some rows of it, under any leading axes.
+        id: `batch.id`, or some rows of it, under any leading axes. With a sharded buffer, keep
+            each row of `[B]` ids in the part of the batch where it came: elsewhere it is stale.
         priority: Raw TD errors, one for each row of `id`: `[B]`.
 
     Example:
@@ -205,7 +212,8 @@ def check_update(buffer: Buffer, id: Any, priority: Any) -> tuple[Any, Any]:
             f"priority must have shape {id.shape[:-1]}, one number for each id, got "
             f"{priority.shape}. Nothing is broadcast: reduce the errors to one a row."
         )
-    layout.share("The number of ids", priority.size)
+    if priority.ndim < 2:
+        layout.share("The number of ids", priority.size)
     return id, priority
 
 
@@ -214,8 +222,18 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array) -> Buffer:
     """The compiled part of `update`."""
     if not priority.size:
         return buffer
-    priority = _local_priority(priority).reshape(-1)
-    return _change(buffer, Shard.update, 0, id.reshape(-1, 2), priority)
+    buffer._layout.check_whole("id or priority", (id, priority))
+    # Under several leading axes nothing tells which rows are whose, so every shard sees them all.
+    shared = buffer._layout.mesh is not None and priority.ndim > 1
+
+    def local(shard: Shard, id: jax.Array, priority: jax.Array) -> Shard:
+        id = id.reshape(-1, 2)
+        if shared:
+            place = id[:, :1].astype(jnp.int32) - shard._first_place()
+            id = jnp.where((place >= 0) & (place < shard.store.places), id, 0)
+        return shard.update(id, _local_priority(priority).reshape(-1))
+
+    return _change(buffer, local, None if shared else 0, id, priority)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -288,7 +306,7 @@ def clear(buffer: Buffer) -> Buffer:
 
 @jax.jit
 def _clear(buffer: Buffer) -> Buffer:
-    return mark_varying(_change(buffer, Shard.cleared, None))
+    return _rebuild(buffer, Shard.cleared)
 
 
 def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
@@ -314,6 +332,7 @@ def _truncate(buffer: Buffer, mask: Any) -> Buffer:
         mask, misfits = _local_mask(mask, (buffer._layout.local_streams,))
         return shard.truncate(mask).counted(misfits=misfits)
 
+    buffer._layout.check_whole("mask", mask)
     return _change(buffer, local, 0, mask)
 
 
@@ -340,7 +359,7 @@ def resize(buffer: Buffer, capacity: int | float) -> Buffer:
 @functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))
 def reslot(buffer: Buffer, slots: int, keep_ids: bool) -> Buffer:
     """The compiled part of `resize`."""
-    resized = mark_varying(_change(buffer, lambda shard: shard.resized(slots, keep_ids), None))
+    resized = _rebuild(buffer, lambda shard: shard.resized(slots, keep_ids))
     return resized.replace(_layout=dataclasses.replace(buffer._layout, slots=slots))
 
 
@@ -363,7 +382,7 @@ def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
 
 @jax.jit
 def _with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
-    return mark_varying(_change(buffer, Shard.with_sampler, None, sampler))
+    return _rebuild(buffer, Shard.with_sampler, sampler)
 
 
 def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
@@ -412,8 +431,19 @@ def contents(buffer: Buffer) -> PyTree:
             "contents returns as many rows as are stored, so it cannot run under jit or vmap. "
             "Call it outside them, or use sample or pop."
         )
+    if not held.is_fully_addressable:
+        raise ValueError(
+            "contents needs the whole buffer in this process, but some shards are on other hosts. "
+            "Save the buffer and load it in one process, or use sample or pop."
+        )
     rows = np.flatnonzero(held)
-    return jax.tree.map(lambda x: (x if is_key(x.dtype) else np.asarray(x))[rows], items)
+
+    def chosen(leaf: jax.Array) -> Any:
+        if is_key(leaf.dtype):
+            return jax.random.wrap_key_data(chosen(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        return np.asarray(leaf)[rows]
+
+    return jax.tree.map(chosen, items)
 
 
 @jax.jit

@@ -281,10 +281,9 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
 def test_a_sharded_buffer(explicit):
     mesh = jax.make_mesh((4,), ("data",)) if explicit else Mesh(np.array(jax.devices()), ("data",))
     sharding = NamedSharding(mesh, PartitionSpec("data"))
-    buffer = jreplay.init(ITEM, 2**14, streams=8, sampler=jreplay.Prioritized(), sharding=sharding)
-    items = jax.tree.map(lambda x: np.concatenate([x, x]), ITEMS)
-    jreplay.assert_in_place(donating(cycle), buffer, items, KEY)
-    assert "stored data" in roles(accusation(donating(sample_then_add), buffer, items, KEY))
+    buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
+    jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
+    assert "stored data" in roles(accusation(donating(sample_then_add), buffer, ITEMS, KEY))
     gathering = donating(lambda b: b, out_shardings=NamedSharding(mesh, PartitionSpec()))
     assert "another sharding" in accusation(gathering, buffer)
 

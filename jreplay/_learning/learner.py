@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 
 from jreplay import _checks, _verbs
 from jreplay._buffer import Buffer, check_buffer
+from jreplay._layout import mark_varying
 from jreplay._learning.networks import Blueprint, take_apart
 from jreplay._learning.values import check_transition, target_of, value_of
+from jreplay._peers import Peers
 from jreplay._pytree import Node, PyTree, static
 from jreplay._records import Batch, Transition
 
@@ -127,7 +129,8 @@ def init(
         if target_period is None
         else _checks.whole_number("target_period", target_period),
     )
-    return jax.tree.map(jnp.copy, learner)  # Donation needs leaves that share no memory.
+    # Donation needs leaves that share no memory.
+    return mark_varying(jax.tree.map(jnp.copy, learner))
 
 
 def _check_learner(learner: Learner) -> None:
@@ -181,6 +184,7 @@ def update(
     """Samples a batch, steps the optimizer and the target network, and writes priorities back.
 
     The loss is the mean of `weight * loss(reward + discount * value(next_obs) - Q(obs, action))`.
+    With a sharded buffer, each device takes the gradient of its own rows, and they are averaged.
 
     Args:
         learner: The learner.
@@ -237,7 +241,15 @@ def _update(
             f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
             "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
         )
-    stepped, errors, metrics = _learn(learner, batch.replace(data=data))
+    # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
+    learner, layout = mark_varying(learner, like=batch.valid), buffer._layout
+    grads, errors, metrics = layout.run(
+        functools.partial(_gradient, layout.peers),
+        (learner.replace(opt_state=None), batch.replace(data=data)),
+        splits=(None, 0),
+        results=(None, 0, None),
+    )
+    stepped = _step(learner, grads)
     ready = (_verbs.size(buffer) >= min_size) & jnp.any(batch.valid)
     learner = jax.tree.map(lambda new, old: jnp.where(ready, new, old), stepped, learner)
     # Ids of zeros are ignored. A `cond` around the write would copy the buffer under `vmap`.
@@ -245,15 +257,17 @@ def _update(
     return learner, buffer, metrics.replace(learned=ready)
 
 
-def _learn(learner: Learner, batch: Batch) -> tuple[Learner, jax.Array, Metrics]:
+def _gradient(peers: Peers, learner: Learner, batch: Batch) -> tuple[PyTree, jax.Array, Metrics]:
+    """From one shard's rows, returns the gradient and metrics of all, and these rows' errors."""
     data: Transition = batch.data
 
     def values(params: PyTree, obs: PyTree) -> jax.Array:
         return learner._blueprint.apply(params, learner._others, obs)
 
-    def mean(rows: jax.Array) -> jax.Array:
-        total = jnp.sum(jnp.where(batch.valid, rows.astype(jnp.float32), 0))
-        return total / jnp.maximum(jnp.sum(batch.valid.astype(jnp.float32)), 1)
+    def total(rows: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.where(batch.valid, rows.astype(jnp.float32), 0))
+
+    valid = total(batch.valid)
 
     next_q = values(learner.target_params, data.next_obs)
     check_transition(data, next_q)
@@ -264,9 +278,25 @@ def _learn(learner: Learner, batch: Batch) -> tuple[Learner, jax.Array, Metrics]
         q = value_of(values(params, data.obs), data.action).astype(target.dtype)
         chex.assert_equal_shape([q, target, batch.weight])
         errors = target - q
-        return mean(batch.weight.astype(q.dtype) * _LOSSES[learner._loss](errors)), (q, errors)
+        loss = total(batch.weight.astype(q.dtype) * _LOSSES[learner._loss](errors))
+        # The weights allow for uneven shards, so each has an equal say, and an empty one adds 0.
+        return loss / (jnp.maximum(valid, 1) * peers.count), (q, errors)
 
     (loss, (q, errors)), grads = jax.value_and_grad(objective, has_aux=True)(learner.params)
+    grads, loss, q_sum, error_sum, valid = peers.sum(
+        (grads, loss, total(q), total(jnp.abs(errors)), valid)
+    )
+    metrics = Metrics(
+        loss=loss,
+        q=q_sum / jnp.maximum(valid, 1),
+        td_error=error_sum / jnp.maximum(valid, 1),
+        grad_norm=optax.tree.norm(grads),
+        learned=jnp.bool_(True),
+    )
+    return grads, errors, metrics
+
+
+def _step(learner: Learner, grads: PyTree) -> Learner:
     changes, opt_state = learner._optimizer.update(grads, learner.opt_state, learner.params)
     params = optax.apply_updates(learner.params, changes)
     since_move = (learner._since_move + 1) % learner._target_period
@@ -275,18 +305,10 @@ def _learn(learner: Learner, batch: Batch) -> tuple[Learner, jax.Array, Metrics]
         tau = learner._tau.astype(target.dtype)
         return jnp.where(since_move == 0, tau * online + (1 - tau) * target, target)
 
-    stepped = learner.replace(
+    return learner.replace(
         params=params,
         target_params=jax.tree.map(move, learner.target_params, params),
         opt_state=opt_state,
         updates=optax.safe_increment(learner.updates),
         _since_move=since_move,
     )
-    metrics = Metrics(
-        loss=loss,
-        q=mean(q),
-        td_error=mean(jnp.abs(errors)),
-        grad_norm=optax.tree.norm(grads),
-        learned=jnp.bool_(True),
-    )
-    return stepped, errors, metrics
