@@ -11,8 +11,9 @@ from jax import lax
 from jreplay._indexing import iota, take
 from jreplay._pytree import PyTree
 
-# Newer XLA compiles a loop with a small body into one kernel, which hands no work to other threads.
-_FUSES_LOOPS = jax.__version_info__ >= (0, 11)
+# Measured on JAX 0.12 against 0.10: it compiles a small loop into one kernel that hands no work to
+# other threads, but its gathers of rows wait for one cache miss at a time.
+_IS_NEW = jax.__version_info__ >= (0, 12)
 _MOST_ROWS = 1024
 _CACHE_LINE = 64
 
@@ -42,7 +43,7 @@ def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
     """`take`, for rows that are not in the cache."""
     row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
     is_short = array.ndim == 2 and _CACHE_LINE // 2 <= row_bytes <= 4 * _CACHE_LINE
-    if _FUSES_LOOPS and is_short and index.ndim == 1 and len(index) > 64:
+    if _IS_NEW and is_short and index.ndim == 1 and len(index) > 64:
         return _on_cpu(_touch_and_take, take, array, index)
     return take(array, index)
 
@@ -50,16 +51,16 @@ def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
 def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
     """A tight loop over each row's first element waits for many cache misses at once."""
     axes = lax.GatherDimensionNumbers((1,), (0,), (0,))
-    first = lax.gather(array, index.reshape(-1, 1), axes, (1, 1), mode="clip")
-    rows = take(array, index.reshape(-1))
+    first = lax.gather(array, index[:, None], axes, (1, 1), mode="clip")
+    rows = take(array, index)
     is_first = lax.broadcasted_iota(jnp.int32, rows.shape, 1) == 0
-    return jnp.where(is_first, first, rows).reshape(index.shape + array.shape[1:])
+    return jnp.where(is_first, first, rows)
 
 
 def in_turns(function: Callable[..., PyTree], state: PyTree, *rows: jax.Array | None) -> PyTree:
     """Returns `function(state, *rows)`, where the rows `[K]` may be taken in turns or twice."""
     size = len(jax.tree.leaves(rows)[0])
-    if not _FUSES_LOOPS or not 4 <= size <= _MOST_ROWS:
+    if not _IS_NEW or not 4 <= size <= _MOST_ROWS:
         return function(state, *rows)
     half = -(-size // 2)
 

@@ -121,12 +121,7 @@ class Shard(Node):
         stored = put(
             put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
         )
-        largest, stale, nonfinite = lax.reduce(
-            (priority, (named & ~fresh).astype(jnp.int32), (fresh & ~finite).astype(jnp.int32)),
-            (np.float32(0), np.int32(0), np.int32(0)),
-            lambda a, b: (lax.max(a[0], b[0]), a[1] + b[1], a[2] + b[2]),
-            (0,),
-        )
+        largest, stale, nonfinite = _summary(priority, named & ~fresh, fresh & ~finite)
         return self.replace(
             priority=stored,
             index=self.sampler._refresh(self.index, position, stored, None),
@@ -202,3 +197,13 @@ class Shard(Node):
             ignored = jnp.where(high >= 1 << 15, _MOST, (high << 16) | (low & 0xFFFF))
         counts = dict(zip(COUNTERS, ignored, strict=True))
         return Stats(size=self.size(), max_priority=self.max_priority, **counts)
+
+
+def _summary(priority: jax.Array, *flags: jax.Array) -> tuple[jax.Array, ...]:
+    """The largest priority and the number of each kind of flag, in one pass."""
+
+    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return lax.max(a[0], b[0]), *map(lax.add, a[1:], b[1:])
+
+    rows = (priority, *(flag.astype(jnp.int32) for flag in flags))
+    return lax.reduce(rows, tuple(np.zeros((), row.dtype) for row in rows), join, (0,))

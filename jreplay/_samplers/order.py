@@ -178,7 +178,9 @@ class Order(Node):
     def _sorted_anew(self, key: jax.Array) -> Self:
         position = jnp.where(key == _ABSENT, NOWHERE, iota(len(key)))
         padding = (0, _padded(len(key)) - len(key))
-        run = lax.sort([jnp.pad(x, padding, constant_values=NOWHERE) for x in (key, position)], num_keys=2)
+        run = lax.sort(
+            [jnp.pad(x, padding, constant_values=NOWHERE) for x in (key, position)], num_keys=2
+        )
         return self.empty(len(key)).replace(
             key=key,
             size=jnp.sum(key != _ABSENT, dtype=jnp.int32),

@@ -1,10 +1,13 @@
-"""Sum and minimum trees, as heaps in one flat array.
+"""Sum and minimum trees: a 4-ary heap over blocks of 16 leaves.
 
 Parents are always recomputed from their children. Adding differences in float32 would drift until
 the root is negative.
 
-    index    0 1 2   3   4 5 6 7   8 ... 23   ...       the children of node i fill row i - 2
-             unused  root  level 1   level 2    leaves in use, padded to a whole row
+    nodes    0 1 2   3   4 5 6 7   8 ... 23   ...       the children of node i fill row i - 2
+             unused  root  level 1   level 2    one node a block, padded to a whole row
+
+A block is one cache line, and the heap is small enough to stay in the cache: a draw waits for main
+memory once, and XLA:CPU does not split the heap's gathers over threads.
 """
 
 import math
@@ -24,8 +27,10 @@ _ARITY = 4
 _BLOCK_BITS = 4
 _BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
-# A float32 target tells apart 2**24 values, so it gets new random bits after 2**10 branches.
+# A float32 target tells apart 2**24 values, so it gets new random bits every 2**10 branches. They
+# shift it by up to this share of the total: far more than its rounding, far less than a stratum.
 _LEVELS_PER_STAGE = 5
+_JITTER = 2.0**-14
 
 
 def bounded_mass(mass: jax.Array, positions: int) -> jax.Array:
@@ -137,15 +142,16 @@ class Tree(Node):
         return leaf, mass / jnp.where(self.root > 0, self.root, 1)
 
     def _find(self, target: jax.Array, *spare: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the leaves where the running sum passes each target, and their values."""
+        """Returns the blocks where the running sum passes each target, and the targets in them."""
 
         def descend(level: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, target = carry
             children = _children(self.nodes, row, _ARITY)
+            # A shift that wraps around within the node leaves a uniform target uniform.
             for stage, fraction in enumerate(spare, 1):
                 due = level == stage * _LEVELS_PER_STAGE - 1
                 mass = _fold(lax.add, children)
-                target += fraction * lax.min(mass, jnp.where(due, self.root * 2.0**-14, 0))
+                target += fraction * lax.min(mass, jnp.where(due, self.root * _JITTER, 0))
                 target -= jnp.where(due & (target >= mass), mass, 0)
             index, target = _pick(children, target)
             return row * _ARITY + index - (_ROOT - 1), target

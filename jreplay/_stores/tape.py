@@ -131,7 +131,9 @@ class Tape(Store):
         stream, rows = self.ring.stream_of(position), self.ring.slots
         row_zero = self.clock - self.head.astype(jnp.uint32)
         row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
-        return Cursor(_cpu.once(stream * rows), _cpu.once(wrap(row, rows)), position != NOWHERE, rows)
+        return Cursor(
+            _cpu.once(stream * rows), _cpu.once(wrap(row, rows)), position != NOWHERE, rows
+        )
 
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())

@@ -82,7 +82,9 @@ class Sequences(EpisodeView):
         row, marks = _cpu.once(jnp.where(inside, row, NOWHERE)), steps(jnp.where(inside, marks, 0))
         action, extras = steps(store.other.read(row))
         sequence = Sequence(
-            obs=store.obs.read(row) if self.stack is None else store.observe(window.only(inside), self.stack),
+            obs=store.obs.read(row)
+            if self.stack is None
+            else store.observe(window.only(inside), self.stack),
             action=action,
             reward=steps(store.reward.read(row)),
             terminated=has(marks, TERMINATED),
