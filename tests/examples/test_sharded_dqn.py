@@ -1,0 +1,42 @@
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+
+pytest.importorskip("gymnax")
+from examples import sharded_dqn
+
+
+def test_it_trains_in_place_on_every_device(tmp_path, monkeypatch):
+    made = []
+
+    def make(*args, original=sharded_dqn.make_sharded_agent):
+        made.append(original(*args))
+        return made[0]
+
+    monkeypatch.setattr(sharded_dqn, "make_sharded_agent", make)  # To compile only once.
+    monkeypatch.setattr(sys, "argv", ["sharded_dqn", "--steps", "2000", "--out", str(tmp_path)])
+    sharded_dqn.main()
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["devices"], result["steps"]) == (4, 2560)
+    assert 8 <= result["greedy_return"] <= 500
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+    start, train, _ = made[0]
+    carry, turns = start(jax.random.key(0)), np.arange(sharded_dqn.TURNS)
+    jreplay.assert_in_place(train, carry, turns)
+    (learner, buffer, obs, *_), _ = train(carry, turns)
+    assert learner.updates > 0
+    assert jreplay.stats(buffer).stale_ids == 0
+    assert "shards=4" in repr(buffer)
+    assert obs.addressable_shards[0].data.shape == (4, 4)
+
+
+@pytest.mark.parametrize(("available", "used"), [(1, 1), (3, 2), (4, 4)])
+def test_it_uses_as_many_devices_as_divide_the_environments(available, used, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: available)
+    assert sharded_dqn.make_mesh().size == used
