@@ -82,7 +82,7 @@ def _flashbax_buffer(case):
     )
 
 
-def _stacked_transition(window):
+def stacked_transition(window):
     """What `Transitions(n=3, stack=4)` gives, worked out from seven consecutive steps."""
     now, done = STACK - 1, window["done"].astype(jnp.int32)
     episode = jnp.cumsum(done, axis=1) - done
@@ -116,7 +116,7 @@ def with_flashbax(case):
         if case.view == "transitions":
             data = data.first, data.second["obs"]
         elif case.view == "frames":
-            data = _stacked_transition(data)
+            data = stacked_transition(data)
         if not case.weighted:
             return state, errors(data, jnp.ones(case.batch))
         # Its tree drifts into drawing empty leaves. Unguarded, it turns to NaN and falsely fast.

@@ -1,5 +1,6 @@
 """Every view with every sampler, held to the reference buffer."""
 
+import itertools
 import math
 import os
 import zlib
@@ -89,9 +90,14 @@ def loop(play_round, carry, rounds):
     return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *seen)
 
 
-@pytest.mark.parametrize("mode", ["plain", "jit", "scan", "vmap"])
-@pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("view", VIEWS)
+# The mode "vmap" is a scan under vmap under jit. "jit" donates, and needs no pass over every pair.
+@pytest.mark.parametrize(
+    ("view", "sampler", "mode"),
+    [
+        *itertools.product(VIEWS, SAMPLERS, ["plain", "vmap"]),
+        *zip(VIEWS, reversed(SAMPLERS), ["jit"] * 4, strict=True),
+    ],
+)
 def test_random_programs(rng, view, sampler, mode):
     scenario, _ = random_scenario(rng, view, sampler)
     programs = [scenario.rounds(40, burst=pick(rng, 2, 5, 13))]
@@ -103,8 +109,6 @@ def test_random_programs(rng, view, sampler, mode):
         programs.append(scenario.rounds(40, burst=programs[0]["masks"].shape[1]))
         stacked = jax.jit(jax.vmap(scan))(jax.tree.map(lambda *x: np.stack(x), *programs))
         results = [jax.tree.map(lambda x, i=i: np.asarray(x)[i], stacked) for i in range(2)]
-    elif mode == "scan":
-        results = [scan(programs[0])]
     else:
         play = jax.jit(scenario.play_round, donate_argnums=0) if mode == "jit" else None
         results = [loop(play or scenario.play_round, scenario.start(), programs[0])]

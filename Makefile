@@ -1,0 +1,32 @@
+# Every target sets up what it needs in $(VENV). PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs bench
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/dqn.py
+
+test: $(VENV)/has-examples $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks
+
+# uv installs JAX and the rest in seconds, where pip takes minutes.
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	touch $@

@@ -1,0 +1,65 @@
+"""The cycle as a Python loop with NumPy input and NumPy errors: `Memory` and cpprb."""
+
+import time
+
+import jax
+import numpy as np
+
+import jreplay
+from benchmarks.workload import ALPHA, BETA, example_of, random_steps
+
+
+def _errors(data, weight):
+    """`workload.errors` on the host."""
+    checksum = 0.37 * sum(x.reshape(len(weight), -1).sum(axis=1) for x in data.values())
+    return checksum - np.floor(checksum) + 0.01 * weight + 0.01
+
+
+def with_memory(case):
+    sampler = jreplay.Prioritized(alpha=ALPHA, beta=BETA)
+    memory = jreplay.Memory(case.capacity, streams=case.streams, sampler=sampler)
+
+    def cycle(step):
+        memory.add(step)
+        batch = memory.sample(case.batch)
+        data = jax.tree.map(np.asarray, batch.data)
+        memory.update(batch.id, _errors(data, np.asarray(batch.weight)))
+
+    return memory.extend, cycle
+
+
+def with_cpprb(case):
+    import cpprb
+
+    fields = {k: {"shape": x.shape or 1, "dtype": x.dtype} for k, x in example_of(case).items()}
+    buffer = cpprb.PrioritizedReplayBuffer(case.capacity, fields, alpha=ALPHA)
+
+    def extend(steps):
+        buffer.add(**{name: x.reshape(-1, *x.shape[2:]) for name, x in steps.items()})
+
+    def cycle(step):
+        buffer.add(**step)
+        data = buffer.sample(case.batch, BETA)
+        index, weight = data.pop("indexes"), data.pop("weights")
+        buffer.update_priorities(index, _errors(data, weight))
+
+    return extend, cycle
+
+
+class Looped:
+    """A full buffer and its cycle. A call returns the seconds of one cycle."""
+
+    def __init__(self, contender, case, cycles):
+        self.case, self.cycles, self.rng = case, cycles, np.random.default_rng(1)
+        extend, self.cycle = contender(case)
+        chunk = min(case.slots, 2**16 // case.streams)
+        steps = random_steps(case, self.rng, chunk)
+        for _ in range(case.slots // chunk + 1):
+            extend(steps)
+
+    def __call__(self):
+        steps = [random_steps(self.case, self.rng) for _ in range(self.cycles)]
+        start = time.perf_counter()
+        for step in steps:
+            self.cycle(step)
+        return (time.perf_counter() - start) / self.cycles

@@ -1,0 +1,154 @@
+"""The measurements. Each suite yields the rows of one table."""
+
+import dataclasses
+import importlib.util
+import math
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jreplay
+from benchmarks.contenders import empty_buffer, with_flashbax, with_jreplay, without_sampler
+from benchmarks.from_python import Looped, with_cpprb, with_memory
+from benchmarks.timing import Compiled, race
+from benchmarks.workload import Case, example_of, random_steps
+
+ITEMS = [Case("items", "prioritized", 2**20, *shape) for shape in [(1, 32), (16, 256), (128, 1024)]]
+# Each case, and how many times as fast as flashbax it should be.
+TARGETS = {
+    **dict(zip(ITEMS, (1.4, 1.5, 1.6), strict=True)),
+    Case("items", "prioritized", 2**17, 16, 256, buffers=8): 1.5,
+    Case("transitions", "prioritized", 2**20, 16, 256): 1.6,
+    Case("items", "uniform", 2**20, 16, 256): 1.0,
+    Case("transitions", "uniform", 2**20, 16, 256): 1.0,
+    Case("frames", "prioritized", 2**17, 8, 32): 1.0,
+    Case("sequences", "prioritized", 2**20, 16, 64): 1.0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    rounds: int
+    shrink: int = 1
+    """Divides the capacities, to try the benchmark itself."""
+
+    def sized(self, case):
+        return dataclasses.replace(
+            case, capacity=max(case.capacity // self.shrink, min(case.capacity, 2**12))
+        )
+
+    def cycles(self, case):
+        """Enough for a round of some tens of milliseconds."""
+        rows = case.batch * (case.buffers or 1) * {"frames": 32, "sequences": 8}.get(case.view, 1)
+        return max(min(500, 2**17 // rows) // self.shrink, 2)
+
+
+def _has(peer):
+    return importlib.util.find_spec(peer) is not None
+
+
+def _micro(timing):
+    return round(timing["seconds"] * 1e6, 1)
+
+
+def _beside_flashbax(case, effort):
+    contenders = {"jreplay": with_jreplay, "flashbax": with_flashbax, "floor": without_sampler}
+    if not _has("flashbax"):
+        del contenders["flashbax"]
+    runners = {name: Compiled(c, case, effort.cycles(case)) for name, c in contenders.items()}
+    timings = race(runners, effort.rounds)
+    row = {f"{name} µs": _micro(timing) for name, timing in timings.items()}
+    if "flashbax" in timings:
+        row["times as fast"] = round(timings["flashbax"]["ratio"], 2)
+    return row, runners
+
+
+def cycle(effort):
+    """The compiled cycle beside flashbax's and the floor."""
+    for case, target in TARGETS.items():
+        row, runners = _beside_flashbax(effort.sized(case), effort)
+        del runners["floor"]
+        compiling = {
+            f"{name} compile s": round(r.compile_seconds, 2) for name, r in runners.items()
+        }
+        yield {"case": str(effort.sized(case)), **row, "target": target, **compiling}
+
+
+def samplers(effort):
+    """The cost of exact ranks, and of drawing without replacement."""
+    for plain, other in (("prioritized", "ranked"), ("uniform", "distinct")):
+        for case in map(effort.sized, ITEMS[:2]):
+            # A round must be long enough to hold at least one merge of the longest rank log.
+            cycles = 2 * effort.cycles(case) if case.batch < 256 else effort.cycles(case) // 2
+            cases = {name: dataclasses.replace(case, sampler=name) for name in (plain, other)}
+            runners = {name: Compiled(with_jreplay, c, cycles) for name, c in cases.items()}
+            timings = race(runners, effort.rounds // 2 + 1)
+            yield {
+                "case": str(cases[other]),
+                "µs": _micro(timings[other]),
+                "beside": plain,
+                "its µs": _micro(timings[plain]),
+                "times as long": round(timings[other]["ratio"], 2),
+            }
+
+
+def scaling(effort):
+    """The cycle against the capacity."""
+    for power in range(14, 25, 2):
+        case = effort.sized(dataclasses.replace(ITEMS[1], capacity=2**power))
+        yield {"capacity": case.capacity, **_beside_flashbax(case, effort)[0]}
+
+
+def python(effort):
+    """The cycle from a Python loop, beside cpprb's."""
+    contenders = {"Memory": with_memory} | ({"cpprb": with_cpprb} if _has("cpprb") else {})
+    for case in map(effort.sized, [dataclasses.replace(ITEMS[0], capacity=2**10), *ITEMS]):
+        runners = {
+            name: Looped(c, case, effort.cycles(case) // 2) for name, c in contenders.items()
+        }
+        timings = race(runners, effort.rounds // 2 + 1)
+        yield {"case": str(case)} | {f"{name} µs": _micro(t) for name, t in timings.items()}
+
+
+def extend(effort):
+    """One bulk write under `Uniform`, beside a copy of the same arrays into memory in use."""
+    case = effort.sized(Case("items", "uniform", 2**20, 1, 1))
+    writes = {
+        "extend": jax.jit(jreplay.extend, donate_argnums=0),
+        "copy": jax.jit(lambda _, x: jax.tree.map(jnp.copy, x), donate_argnums=0, keep_unused=True),
+    }
+    for number in (62_500, 250_000, 1_000_000):
+        number //= effort.shrink
+        items = jax.device_put(random_steps(case, np.random.default_rng(0), number))
+        states = {"extend": empty_buffer(case), "copy": jax.tree.map(jnp.copy, items)}
+        seconds = {name: [] for name in writes}
+        for _ in range(effort.rounds // 2 + 3):
+            for name, write in writes.items():
+                start = time.perf_counter()
+                states[name] = jax.block_until_ready(write(states[name], items))
+                seconds[name].append(time.perf_counter() - start)
+        row = {
+            f"{name} ms": round(statistics.median(s[2:]) * 1e3, 2) for name, s in seconds.items()
+        }
+        ratio = statistics.median(np.divide(seconds["extend"], seconds["copy"])[2:])
+        yield {"items": number, **row, "times as long": round(ratio, 2)}
+
+
+def bookkeeping(effort):
+    """Bytes a position beyond the data itself."""
+    for view in ("items", "transitions"):
+        row = {"view": view}
+        for sampler in ("uniform", "prioritized", "ranked"):
+            case = effort.sized(Case(view, sampler, 2**20, 16, 1))
+            unstored = () if view == "items" else ("next_obs", "done")
+            data = sum(x.nbytes for name, x in example_of(case).items() if name not in unstored)
+            leaves = jax.tree.leaves(jax.eval_shape(lambda case=case: empty_buffer(case)))
+            total = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+            row[sampler] = round(total / case.capacity - data, 1)
+        yield row
+
+
+SUITES = {s.__name__: s for s in (cycle, samplers, scaling, python, extend, bookkeeping)}

@@ -1,0 +1,53 @@
+site_name: jreplay
+site_description: Experience replay for reinforcement learning in JAX
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Using it:
+      - concepts.md
+      - environments.md
+      - dqn.md
+      - recipes.md
+      - donation.md
+      - performance.md
+      - checkpoints.md
+      - offline.md
+      - sharding.md
+  - Moving over:
+      - flashbax.md
+      - hand-written.md
+  - Examples:
+      - examples/gymnasium.md
+      - examples/multi-agent.md
+      - examples/cliffwalk.md
+      - examples/r2d2.md
+      - examples/vdn.md
+      - examples/her.md
+  - Look-up:
+      - reference.md
+      - architecture.md

@@ -1,0 +1,40 @@
+"""The benchmark must keep running, and must compare like with like."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+
+pytest.importorskip("matplotlib")
+
+from benchmarks import contenders, report, suites
+from benchmarks.__main__ import main
+from benchmarks.workload import N_STEP, STACK, Case, random_steps
+
+
+@pytest.mark.filterwarnings("ignore:::flashbax")
+def test_a_tiny_run_writes_its_tables(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(suites, "TARGETS", {suites.ITEMS[1]: 1.5})
+    main(["--tiny", "--only", "cycle", "bookkeeping", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "result.json").read_text())
+    (row,) = results["cycle"]
+    assert row["jreplay µs"] > 0 and row["case"] in capsys.readouterr().out
+    assert [row["uniform"] for row in results["bookkeeping"]] == pytest.approx([0, 5], abs=0.2)
+    report.plot_scaling([results | {"scaling": [row | {"capacity": 64}]}], tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 1000
+
+
+def test_flashbax_is_made_to_give_the_same_stacked_transitions():
+    case = Case("frames", "uniform", 64, 1, 1)
+    steps = random_steps(case, np.random.default_rng(0), STACK + N_STEP)
+    steps["done"][:] = False
+    steps["done"][0] = True
+    buffer = jreplay.extend(contenders.empty_buffer(case), contenders.as_item(case, steps))
+    drawn = jreplay.sample(buffer, jax.random.key(0), 64).data
+    row = np.flatnonzero((drawn.obs[:, -1] == steps["obs"][STACK - 1]).all(axis=(1, 2)))[0]
+    theirs = contenders.stacked_transition(jax.tree.map(lambda x: x.swapaxes(0, 1), steps))
+    for name, value in theirs.items():
+        np.testing.assert_allclose(getattr(drawn, name)[row], value[0], rtol=1e-5, err_msg=name)
