@@ -1,5 +1,6 @@
 """Checks of single arguments. Each returns the argument in the form that the package uses."""
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -27,27 +28,35 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_CAPACITY
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if not (least <= float(value) <= most and value == math.floor(value)):
+    number: Any = value
+    if not (least <= number <= most and number == math.floor(number)):
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}.")
-    return int(float(value))
+    return int(number)
 
 
 def real_number(
-    name: str, value: Any, most: float = math.inf, dtype: Any = jnp.float32
+    name: str,
+    value: Any,
+    most: float = math.inf,
+    dtype: Any = jnp.float32,
+    rows: tuple[int, ...] = (),
 ) -> jax.Array | np.ndarray:
-    """Accepts a scalar from 0 to `most`. A traced one is taken on trust."""
+    """Accepts a scalar, or an array shaped `rows`, from 0 to `most`. Traced ones are trusted."""
     number = value if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(number.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         hint = " Call the schedule with the step count." if callable(value) else ""
         raise TypeError(f"{name} must be a number, got {value!r}.{hint}")
-    if number.shape != ():
+    if number.shape not in ((), rows):
+        wanted = f"a scalar or have shape {rows}" if rows else "a scalar"
         raise ValueError(
-            f"{name} must be a scalar, got shape {number.shape}. To sweep it, use jax.vmap."
+            f"{name} must be {wanted}, got shape {number.shape}. To sweep it, use jax.vmap."
         )
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if not is_traced(number) and not 0 <= float(number) <= min(most, float(np.finfo(dtype).max)):
-        span = "finite and at least 0" if most == math.inf else f"from 0 to {most:g}"
-        raise ValueError(f"{name} must be {span}, got {value}.")
+    if not is_traced(number):
+        top = min(most, float(np.finfo(dtype).max))
+        if not all(0 <= float(x) <= top for x in number.flat):
+            span = "finite and at least 0" if most == math.inf else f"from 0 to {most:g}"
+            raise ValueError(f"{name} must be {span}, got {value}.")
     return number.astype(dtype)
 
 
@@ -81,7 +90,8 @@ def random_key(name: str, key: Any) -> jax.Array:
         if key.shape == ():
             return key
     elif dtype == jnp.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(key)
+        with contextlib.suppress(TypeError):  # The length is not that of a key.
+            return jax.random.wrap_key_data(key)
     got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
     raise TypeError(
         f"{name} must be one PRNG key, such as jax.random.key(0), got {got}. "

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree: TypeAlias = Any
@@ -43,9 +44,13 @@ class Setting(Node):
     """A choice that the user passes to `init`. It prints as it was typed."""
 
     def _show(self, value: Any) -> str:
-        if isinstance(value, jax.core.Tracer):
+        if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
             return "<traced>"
-        if isinstance(value, jax.Array | np.ndarray) and value.dtype.kind == "f":
+        if isinstance(value, jax.Array) and value.is_deleted():
+            return "<deleted>"
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            return "<on several hosts>"
+        if isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, np.floating):
             return np.array2string(
                 np.asarray(value), separator=", ", threshold=6, formatter={"all": "{:g}".format}
             )

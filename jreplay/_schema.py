@@ -14,6 +14,7 @@ from jreplay._records import Step
 
 Shape = tuple[int, ...]
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_WIDEST = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
 def is_key(dtype: Any) -> bool:
@@ -69,6 +70,13 @@ class Field:
         bounds = np.array([max(low, own.min), min(high, own.max)], value.dtype)
         return (value < bounds[0]) | (value > bounds[1])
 
+    def _remedy(self) -> str:
+        if self.flag:
+            return "Pass bools."
+        if self.dtype.itemsize == 4 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            return "JAX stores 64-bit integers only with jax_enable_x64."
+        return "Give the example at init a wider dtype."
+
     def check(self, name: str, array: Any, mask: Any = None) -> Any:
         """Refuses a dtype or a concrete value that does not fit. Casts NumPy arrays.
 
@@ -77,7 +85,12 @@ class Field:
         if array.dtype == self.dtype:
             return array.copy() if isinstance(array, np.ndarray) else array
         got, wanted = _kind(array.dtype), _kind(self.dtype)
-        if got is None or wanted is None or got > max(wanted, 2 if self.flag else 1):
+        if got is None or wanted is None:
+            raise TypeError(
+                f"{name} is stored as {self.dtype}, got {array.dtype}. Write the kind of key that "
+                "the example at init had: jax.random.key_data and wrap_key_data convert them."
+            )
+        if got > max(wanted, 2 if self.flag else 1):
             raise TypeError(
                 f"{name} is stored as {self.dtype}, got {array.dtype}, which would lose "
                 "information. Cast it, or give the example at init the dtype that you write."
@@ -90,10 +103,9 @@ class Field:
             if mask is not None and not is_traced(mask):
                 misfits = misfits & _spread(np.asarray(mask, bool), misfits)
             if misfits.any():
-                fix = "Pass bools." if self.flag else "Give the example at init a wider dtype."
                 raise ValueError(
                     f"{name} is stored as {self.dtype}, which holds {self._range()[0]} to "
-                    f"{self._range()[1]}, got {np.asarray(array)[misfits][0]}. {fix}"
+                    f"{self._range()[1]}, got {np.asarray(array)[misfits][0]}. {self._remedy()}"
                 )
         if isinstance(array, jax.Array):
             return array
@@ -135,9 +147,9 @@ class Schema:
         """The inverse of `of`."""
         return self.structure.unflatten(self.fields)
 
-    def check(self, item: PyTree, lead: "Lead", mask: Any) -> list[Any]:
+    def check(self, item: PyTree, lead: "Lead", mask: Any, root: str = "") -> list[Any]:
         """Returns the leaves of what the user wrote, or raises."""
-        root = "items" if lead.timed else "item"
+        root = root or ("items" if lead.timed else "item")
         try:
             leaves = self.structure.flatten_up_to(item)
         except (ValueError, TypeError):
@@ -220,14 +232,22 @@ def check_priority(priority: Any) -> Any:
     return array.astype(np.float32) if isinstance(array, np.ndarray) else array
 
 
+def field_of(name: str, leaf: Any) -> Field:
+    """Returns the field that stores values like this one."""
+    array = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else as_array(name, leaf)
+    dtype = array.dtype
+    if not is_key(dtype):
+        # JAX has neither long doubles nor the other byte order, which files can bring.
+        dtype = np.dtype(_WIDEST.get(dtype.type, dtype.type))
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return Field(tuple(array.shape), dtype)
+
+
 def fields_of(example: PyTree) -> PyTree:
     """Returns the example with a `Field` in place of each leaf."""
 
     def field(path: Any, leaf: Any) -> Field:
-        name = "example" + jax.tree_util.keystr(path)
-        array = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else as_array(name, leaf)
-        dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
-        return Field(tuple(array.shape), dtype)
+        return field_of("example" + jax.tree_util.keystr(path), leaf)
 
     if not jax.tree.leaves(example):
         raise ValueError("example holds no arrays. Pass one item like those that you will add.")

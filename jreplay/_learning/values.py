@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -14,7 +15,8 @@ def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Arra
 
     Args:
         key: A PRNG key. Each row of `q` explores independently.
-        q: `[..., actions]`. An action valued `-inf` is illegal, and never chosen.
+        q: `[..., actions]`. An action valued `-inf` is illegal, and never chosen while
+            another is legal. Among equal best values the first wins.
         epsilon: From 0 to 1: a scalar, or one for each row. Use an Optax schedule to anneal it.
 
     Returns:
@@ -27,17 +29,16 @@ def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Arra
     q = jnp.asarray(q)
     if not q.ndim:
         raise ValueError("q must have shape [..., actions], got a scalar.")
-    if callable(epsilon) or not jnp.ndim(epsilon):
-        epsilon = _checks.real_number("epsilon", epsilon, most=1)
-    elif jnp.shape(epsilon) != q.shape[:-1]:
-        raise ValueError(
-            f"epsilon must be a scalar or have shape {q.shape[:-1]}, got {jnp.shape(epsilon)}."
-        )
-    coin, choice = jax.random.split(_checks.random_key("key", key))
+    epsilon = _checks.real_number("epsilon", epsilon, most=1, rows=q.shape[:-1])
+    return _epsilon_greedy(_checks.random_key("key", key), q, epsilon)
+
+
+@jax.jit
+def _epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: jax.Array) -> jax.Array:
+    coin, choice = jax.random.split(key)
     explores = jax.random.uniform(coin, q.shape[:-1], jnp.float32) < epsilon
-    legal = q.astype(jnp.float32) > -jnp.inf
-    anything = jnp.argmax(jnp.where(legal, jax.random.uniform(choice, q.shape), -1), axis=-1)
-    return jnp.where(explores, anything, jnp.argmax(q, axis=-1)).astype(jnp.int32)
+    luck = jnp.where(jnp.isneginf(q), -1, jax.random.uniform(choice, q.shape, jnp.float32))
+    return jnp.where(explores, luck.argmax(axis=-1), q.argmax(axis=-1)).astype(jnp.int32)
 
 
 def check_transition(transition: Transition, q: jax.Array) -> None:
@@ -64,10 +65,15 @@ def value_of(q: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.take_along_axis(q, jnp.where(index < 0, q.shape[1], index), axis=1)[:, 0]
 
 
+def _wide_enough(*values: jax.Array) -> type:
+    """Integers and 16-bit floats would round a discount away."""
+    return np.float64 if any(x.dtype == np.float64 for x in values) else np.float32
+
+
 def target_of(transition: Transition, next_q: jax.Array, chooser: jax.Array | None) -> jax.Array:
     """Returns the Q-learning target `[B]`, without a gradient."""
     best = jnp.argmax(next_q if chooser is None else chooser, axis=1)
-    dtype = next_q.dtype if next_q.dtype.itemsize >= 4 else jnp.float32
+    dtype = _wide_enough(next_q)
     discount = jnp.asarray(transition.discount, dtype)
     # A terminal state may have no legal action, and 0 * -inf is NaN.
     future = jnp.where(discount == 0, 0, discount * value_of(next_q, best).astype(dtype))
@@ -84,7 +90,8 @@ def q_targets(
     """Returns targets for a learner that regresses the whole matrix of action values.
 
     They equal `q` except at the action taken, where they hold `reward + discount * next_q[best]`.
-    No gradient flows through them.
+    No gradient flows through them. Multiply each row's loss by `batch.weight`, which is 0 in rows
+    that are not valid.
 
     Args:
         q: `[B, actions]`, the current prediction for `transition.obs`.
@@ -94,7 +101,8 @@ def q_targets(
             as in double Q-learning (van Hasselt et al., 2016).
 
     Returns:
-        `[B, actions]`.
+        `[B, actions]`, in float32 or wider. An action out of range is refused or, when it is
+        traced, gives a row of NaN.
 
     Example:
         >>> buffer = jreplay.init(step, 10, view=jreplay.Transitions(gamma=0.5))
@@ -109,7 +117,24 @@ def q_targets(
     for name, values in (("next_q", next_q), ("next_q_online", chooser)):
         if values is not None and values.shape != q.shape:
             raise ValueError(f"{name} must have the shape of q, {q.shape}, got {values.shape}.")
-    actions = lax.broadcasted_iota(jnp.int32, q.shape, 1)
-    taken = actions == transition.action.astype(jnp.int32)[:, None]
-    target = target_of(transition, next_q, chooser)
-    return lax.stop_gradient(jnp.where(taken, target[:, None], q.astype(target.dtype)))
+    if not _checks.is_traced(transition.action):
+        action = np.asarray(transition.action)
+        if (outside := (action < 0) | (action >= q.shape[1])).any():
+            raise ValueError(
+                f"The transition's action must be from 0 to {q.shape[1] - 1} to go with action "
+                f"values {q.shape}, got {action[outside][0]}."
+            )
+    return _q_targets(q, transition.replace(obs=None, next_obs=None, extras=None), next_q, chooser)
+
+
+@jax.jit
+def _q_targets(
+    q: jax.Array, transition: Transition, next_q: jax.Array, chooser: jax.Array | None
+) -> jax.Array:
+    dtype = _wide_enough(q, next_q)
+    target = target_of(transition, next_q.astype(dtype), chooser)
+    taken = (
+        lax.broadcasted_iota(jnp.int32, q.shape, 1) == transition.action.astype(jnp.int32)[:, None]
+    )
+    others = jnp.where(taken.any(axis=1, keepdims=True), q.astype(dtype), jnp.nan)
+    return lax.stop_gradient(jnp.where(taken, target[:, None], others))

@@ -1,0 +1,53 @@
+"""examples/dqn.py at a tiny size."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+
+pytest.importorskip("gymnax")
+pytest.importorskip("matplotlib")
+
+from examples import dqn as example
+
+KEY = jax.random.key(0)
+
+
+def run(monkeypatch, *args):
+    monkeypatch.setattr("sys.argv", ["dqn.py", *map(str, args)])
+    example.main()
+
+
+def test_a_short_run_learns_and_writes_its_results(monkeypatch, tmp_path, capsys):
+    run(monkeypatch, "--steps", 16_000, "--seed", 3, "--seeds", 2, "--out", tmp_path / "run")
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert (result["seeds"], result["steps"]) == ([3, 4], 16_000)
+    # An untrained network keeps the pole up for about 10 steps, and a random policy for 22.
+    assert len(result["greedy_return"]) == 2 and min(result["greedy_return"]) > 60
+    assert (tmp_path / "run" / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert "Greedy return" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("args", [("--steps", 3), ("--seeds", 0), ("--env", "Pong")])
+def test_bad_options_are_named(monkeypatch, capsys, args):
+    with pytest.raises(SystemExit):
+        run(monkeypatch, *args)
+    assert args[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", example.SETTINGS)
+def test_every_environment_fits_the_agent(name):
+    start, step, evaluate = example.make_agent(name, jreplay.Ranked(), example.SETTINGS[name])
+    carry = jax.eval_shape(start, KEY)
+    (learner, *_), _ = jax.eval_shape(lambda c: jax.lax.scan(step, c, np.arange(2)), carry)
+    assert jax.eval_shape(evaluate, learner, KEY).shape == ()
+
+
+def test_training_changes_the_buffer_in_place():
+    name = "CartPole-v1"
+    start, step, _ = example.make_agent(name, jreplay.Prioritized(), example.SETTINGS[name])
+    carry = jax.eval_shape(jax.vmap(start), jax.random.split(KEY, 1))
+    jreplay.assert_in_place(example.make_trainer(step), carry, np.arange(2))

@@ -1,0 +1,189 @@
+"""Every leaf keeps its dtype and its bits, under each of JAX's numerical modes."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jreplay
+
+KEY = jax.random.key(0)
+ROWS = 6
+NARROW = ["bool", "int8", "uint8", "int16", "uint32", "int32", "float16", "bfloat16", "float32"]
+NARROW += ["float8_e4m3fn", "float8_e5m2", "complex64"]
+WIDE = ["int64", "uint64", "float64", "complex128"]
+SETUPS = {
+    "items": {"sampler": jreplay.Uniform(replace=False)},
+    "reservoir": {"when_full": jreplay.Reservoir(KEY), "sampler": jreplay.Ranked()},
+    "queue": {"when_full": jreplay.Reject()},
+    "transitions": {
+        "view": jreplay.Transitions(n=2, stack=2),
+        "sampler": jreplay.Prioritized(normalize="buffer"),
+    },
+    "sequences": {
+        "view": jreplay.Sequences(2, burn_in=1, stride=2, cross_episodes=True),
+        "sampler": jreplay.Prioritized(stratified=False, normalize="none"),
+    },
+    "hindsight": {"view": jreplay.Hindsight(2)},
+}
+
+
+def noise(dtype):
+    """Random bits `[ROWS, 8]`. Floats also get NaNs of both kinds, -0.0 and a denormal."""
+    rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
+    if dtype == np.bool_:
+        return rng.random((ROWS, 8)) < 0.5
+    values = rng.integers(256, size=(ROWS, 8 * dtype.itemsize), dtype=np.uint8).view(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        words = values.view(f"u{dtype.itemsize}")
+        infinity = np.array(np.inf, dtype).view(words.dtype)
+        words[:, :4] = [infinity | 1, np.iinfo(words.dtype).max, 1 << (8 * dtype.itemsize - 1), 1]
+    return values
+
+
+def assert_same_bits(got, expected):
+    def compare(got, expected):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        if jnp.issubdtype(got.dtype, jax.dtypes.prng_key):
+            got, expected = jax.random.key_data(got), jax.random.key_data(expected)
+        assert np.asarray(got).tobytes() == np.asarray(expected).tobytes(), got.dtype
+
+    jax.tree.map(compare, got, expected)
+
+
+def rows(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def everything(dtypes):
+    return {name: noise(name) for name in dtypes} | {
+        "key": jax.random.split(KEY, ROWS),
+        "rbg": jax.random.split(jax.random.key(0, impl="rbg"), (ROWS, 2)),
+        "empty": np.zeros((ROWS, 0, 3), np.float32),
+        "nothing": None,
+    }
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_items_come_back_bit_for_bit(x64):
+    with jax.enable_x64(x64):
+        data = everything(NARROW + WIDE * x64) | {"row": np.arange(ROWS, dtype=np.int32)}
+        buffer = jreplay.add(jreplay.init(rows(data, 0), ROWS), rows(data, 3))
+        buffer = jreplay.resize(jreplay.extend(buffer, data), ROWS + 1)
+        assert_same_bits(jreplay.contents(buffer), data)
+        drawn = jreplay.sample(buffer, KEY, ROWS).data
+        assert_same_bits(drawn, rows(data, np.asarray(drawn["row"])))
+
+
+@pytest.mark.parametrize("view", [jreplay.Transitions(stack=2), jreplay.Sequences(1)])
+def test_steps_come_back_bit_for_bit(view):
+    data = everything(["bool", "uint8", "bfloat16", "float32"])
+    now, later, flags = rows(data, slice(-1)), rows(data, slice(1, None)), np.zeros(ROWS - 1, bool)
+    steps = jreplay.Step(
+        obs=now,
+        action=np.arange(ROWS - 1, dtype=np.uint8),
+        reward=noise("bfloat16")[1:],
+        next_obs=later,
+        terminated=flags,
+        truncated=flags,
+        extras=later,
+    )
+    buffer = jreplay.extend(jreplay.init(rows(steps, 0), 8, view=view), steps)
+    assert_same_bits(jreplay.contents(buffer), steps)
+    drawn = jreplay.sample(buffer, KEY, ROWS - 1).data
+    expected = rows(steps, np.asarray(drawn.action).reshape(-1))
+    if isinstance(view, jreplay.Sequences):
+        assert_same_bits(rows(drawn.obs, np.s_[:, 1]), expected.next_obs)
+        assert_same_bits(drawn.reward[:, 0], expected.reward)
+    else:
+        assert_same_bits(rows(drawn.obs, np.s_[:, 1]), expected.obs)
+        assert_same_bits((drawn.extras, drawn.reward), (expected.extras, expected.reward))
+
+
+def test_without_x64_wide_fields_take_32_bits():
+    example = (0, 0.0, np.uint64(0), np.longdouble(0), np.zeros((), ">i2"), 0j)
+    stored = jreplay.contents(jreplay.add(jreplay.init(example, 1), example))
+    names = ["int32", "float32", "uint32", "float32", "int16", "complex64"]
+    assert [leaf.dtype.name for leaf in stored] == names
+
+
+def constant_steps(reward, *lead):
+    flags, obs = np.zeros(lead, bool), np.zeros((*lead, 2), np.float32)
+    return jreplay.Step(
+        obs=obs,
+        action=np.zeros(lead, np.int32),
+        reward=np.full(lead, reward),
+        next_obs=obs,
+        terminated=flags,
+        truncated=flags,
+    )
+
+
+@pytest.mark.parametrize(
+    ("reward", "gamma", "dtype", "tolerance"),
+    [
+        (np.int8(100), 0.5, "float32", 1e-6),
+        (np.array(1, jnp.bfloat16), 0.997, "bfloat16", 2**-8),
+        (np.float64(0.1), 0.997, "float64", 1e-14),
+    ],
+)
+def test_returns_are_summed_in_enough_precision(reward, gamma, dtype, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        view = jreplay.Transitions(n=300, gamma=gamma)
+        buffer = jreplay.init(constant_steps(reward), 301, view=view)
+        data = jreplay.sample(jreplay.extend(buffer, constant_steps(reward, 300)), KEY, 1).data
+        assert data.reward.dtype == dtype
+        expected = float(reward) * (1 - gamma**300) / (1 - gamma)
+        assert float(data.reward[0]) == pytest.approx(expected, rel=tolerance)
+
+
+def every_verb(options, key):
+    buffer = jreplay.init(constant_steps(np.float32(1)), 16, streams=2, **options)
+    mask, priority = jnp.ones((5, 2), jnp.int8), jnp.ones((5, 2), jnp.bfloat16)
+    buffer = jreplay.extend(buffer, constant_steps(1, 5, 2), mask=mask, priority=priority)
+    buffer = jreplay.truncate(jreplay.add(buffer, constant_steps(1.0, 2)), mask=mask[0])
+    batch = jreplay.sample(buffer, key, 4, beta=jnp.float16(0.5))
+    buffer = jreplay.update(buffer, batch.id, jnp.arange(4))
+    buffer = jreplay.with_sampler(jreplay.resize(buffer, 16), jreplay.Prioritized())
+    if "view" not in options and not isinstance(options.get("when_full"), jreplay.Reservoir):
+        buffer, _ = jreplay.pop(buffer, 1)
+    asked = jreplay.stats(buffer), jreplay.space(buffer), jreplay.is_full(jreplay.clear(buffer))
+    return batch, asked
+
+
+@contextlib.contextmanager
+def strict(x64):
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.enable_x64(x64),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
+def test_strict_promotion_and_x64_change_no_dtype(options):
+    results = []
+    for x64 in (False, True):
+        with strict(x64):
+            results.append(jax.eval_shape(lambda key: every_verb(options, key), KEY))
+    assert results[0] == results[1]
+    batch, (stats, space, full) = results[0]
+    dtypes = [x.dtype for x in (batch.probability, batch.weight, batch.stream, stats.size, space)]
+    assert [*dtypes, full.dtype] == ["float32", "float32", "int32", "int32", "int32", "bool"]
+
+
+def test_x64_and_the_kind_of_key_change_no_draw():
+    def draw(key, other):
+        reservoir = jreplay.Reservoir(other)
+        buffer = jreplay.init(np.int32(0), 9, when_full=reservoir, sampler=jreplay.Prioritized())
+        buffer = jreplay.extend(buffer, np.arange(50), priority=np.arange(50.0))
+        return jreplay.sample(buffer, key, 16)
+
+    expected = draw(jax.random.key(1), jax.random.key(2))
+    assert_same_bits(draw(jax.random.PRNGKey(1), np.asarray(jax.random.PRNGKey(2))), expected)
+    with jax.enable_x64():
+        assert_same_bits(draw(jax.random.key(1), jax.random.key(2)), expected)
+    assert draw(jax.random.key(1, impl="rbg"), jax.random.key(2, impl="rbg")).valid.all()
