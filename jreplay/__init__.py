@@ -3,6 +3,8 @@
 from jreplay._buffer import Buffer, init
 from jreplay._in_place import assert_in_place
 from jreplay._memory import Memory
+from jreplay._offline.arrays import from_arrays
+from jreplay._offline.episodes import from_minari
 from jreplay._records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
@@ -55,6 +57,8 @@ __all__ = [
     "clear",
     "contents",
     "extend",
+    "from_arrays",
+    "from_minari",
     "init",
     "is_full",
     "pop",

@@ -1,0 +1,1 @@
+"""Buffers filled from recorded datasets."""
