@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 
 import jreplay
 from jreplay import dqn
@@ -208,6 +208,14 @@ def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched(
         np.testing.assert_allclose(module(STATES), expected, atol=1e-5)
 
 
+def test_a_network_with_random_state_goes_through_flax_serialization():
+    saved, other = Awkward(nnx.Rngs(0)), Awkward(nnx.Rngs(1))
+    data = serialization.to_bytes(dqn.init(saved, ADAM))
+    restored = dqn.network(serialization.from_bytes(dqn.init(other, ADAM), data))
+    assert restored.dropout.rngs.key[...] == saved.dropout.rngs.key[...]
+    assert_equal(restored.first.kernel[...], saved.first.kernel[...])
+
+
 def test_linen_networks_that_differ_in_an_array_are_told_apart():
     variables = Scaled([2], np.ones(3)).init(KEY, STATES)
     for scale in (1.0, 2.0):
@@ -230,7 +238,7 @@ def test_strict_promotion_keeps_the_types_of_the_state(x64):
 
     with strict(x64):
         before, after = jax.eval_shape(run)
-    assert types(after) == types(before)
+        assert types(after) == types(before)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from jreplay._pytree import PyTree
+from jreplay._schema import is_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +16,11 @@ class Blueprint:
     """A network without its arrays: a Linen module or an NNX graph."""
 
     definition: Any
+    key_dtypes: tuple[Any, ...]
+    """For each other variable, None unless it is a typed key. Serializers need those as data."""
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Blueprint):
+        if not isinstance(other, Blueprint) or self.key_dtypes != other.key_dtypes:
             return False
         try:
             return bool(self.definition == other.definition)
@@ -29,6 +32,11 @@ class Blueprint:
 
     def build(self, params: PyTree, others: PyTree) -> Any:
         """Returns an NNX module, or Linen variables."""
+        leaves, structure = jax.tree.flatten(others)
+        others = structure.unflatten(
+            leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
+            for leaf, dtype in zip(leaves, self.key_dtypes, strict=True)
+        )
         if isinstance(self.definition, linen.Module):
             return {**others, "params": params}
         return nnx.merge(self.definition, params, others, copy=True)
@@ -53,8 +61,8 @@ def take_apart(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]
     if isinstance(network, nnx.Module):
         if variables is not None:
             raise ValueError("variables is for Linen: an NNX network holds its own. Leave it out.")
-        graph, params, others, *_ = nnx.split(network, nnx.Param, ...)
-        return Blueprint(graph), _learnable(nnx.to_pure_dict(params)), nnx.to_pure_dict(others)
+        graph, *states = nnx.split(network, nnx.Param, ...)
+        return _parts(graph, nnx.to_pure_dict(states[0]), nnx.to_pure_dict(states[1]))
     if not isinstance(network, linen.Module):
         raise TypeError(f"network must be a Flax NNX or Linen module, got {network!r}.")
     if variables is None or "params" not in variables:
@@ -62,11 +70,15 @@ def take_apart(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]
             "A Linen network needs variables=network.init(key, batch_of_observations)."
         )
     others = {name: value for name, value in variables.items() if name != "params"}
-    return Blueprint(network), _learnable(variables["params"]), others
+    return _parts(network, variables["params"], others)
 
 
-def _learnable(params: PyTree) -> PyTree:
+def _parts(definition: Any, params: PyTree, others: PyTree) -> tuple[Blueprint, PyTree, PyTree]:
     if not jax.tree.leaves(params):
         raise ValueError("The network has no parameters to learn. In NNX, make them nnx.Param.")
     # A weak type would not survive the first update, and a loop would trace again.
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
+    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
+    others = jax.tree.map(jnp.asarray, others)
+    key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for x in jax.tree.leaves(others))
+    others = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x.dtype) else x, others)
+    return Blueprint(definition, key_dtypes), params, others
