@@ -1,0 +1,36 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+
+pytest.importorskip("matplotlib")
+pytest.importorskip("tqdm")
+
+from examples import r2d2
+
+TURNS = 40
+
+
+def test_memory_wins(tmp_path):
+    r2d2.main(["--steps", str(20 * r2d2.ENVS * TURNS), "--out", str(tmp_path)])
+    catches = json.loads((tmp_path / "result.json").read_text())["catches"]
+    assert catches["with memory"] > catches["without memory"] + 2
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_replayed_window_gives_the_values_that_the_actor_saw(monkeypatch):
+    """While the network stands still, stored state and burn-in must recover the actor's state."""
+    monkeypatch.setattr(r2d2.optax, "apply_updates", lambda network, changes: network)
+    train = jax.jit(lambda *args: r2d2.train.__wrapped__(*args))
+    (network, _, _), buffer, *_ = train(r2d2.start(jax.random.key(0)), np.ones(TURNS), True)
+    window = jreplay.sample(buffer, jax.random.key(1), 256).data
+    starts_in_padding = ~window.mask[0]
+    assert starts_in_padding.any() and not starts_in_padding.all()
+
+    replayed = jax.jit(r2d2.unroll)(network, window, True)[:-1]
+    acted = jax.vmap(network)(window.extras, window.obs[:-1], ~window.first)[1][r2d2.BURN_IN :]
+    real = np.asarray(window.mask[r2d2.BURN_IN :])
+    np.testing.assert_allclose(np.asarray(replayed)[real], np.asarray(acted)[real], atol=1e-5)
