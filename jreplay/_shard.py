@@ -12,6 +12,7 @@ from jax import lax
 
 from jreplay import _cpu
 from jreplay._indexing import NOWHERE, count, iota, put, running_max, take
+from jreplay._layout import mark_varying
 from jreplay._peers import Peers
 from jreplay._pytree import Node, PyTree, static
 from jreplay._records import Batch, Stats
@@ -80,7 +81,8 @@ class Shard(Node):
     def reindexed(self) -> Self:
         """Builds the sampler's index from the raw priorities."""
         positions = self.store.ring.positions
-        return self.replace(index=self.sampler._empty(positions))._refreshed(iota(positions))
+        index = mark_varying(self.sampler._empty(positions), like=self.store.ring.held)
+        return self.replace(index=index)._refreshed(iota(positions))
 
     def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
         store, written = self.store.write(items, mask)
