@@ -1,6 +1,7 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
 from jreplay._buffer import Buffer, init
+from jreplay._checkpoint.verbs import load, save
 from jreplay._in_place import assert_in_place
 from jreplay._memory import Memory
 from jreplay._offline.arrays import from_arrays
@@ -61,9 +62,11 @@ __all__ = [
     "from_minari",
     "init",
     "is_full",
+    "load",
     "pop",
     "resize",
     "sample",
+    "save",
     "sequence_priority",
     "size",
     "space",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 
 from jreplay import _checks, _verbs
 from jreplay._buffer import Buffer, check_buffer, check_sampler, check_view, check_when_full, init
+from jreplay._checkpoint import verbs as checkpoint
 from jreplay._layout import check_capacity, check_streams
 from jreplay._pytree import PyTree
 from jreplay._records import Batch, Stats, Step
@@ -98,17 +100,72 @@ class Memory:
         self._buffer: Buffer | None = None
         self._room = 0  # Every stream has at least this much space, known without asking it.
         self._capacity = self._check_capacity(capacity)
+        self.load = _refuse_load  # type: ignore[method-assign]
         if example is not None:
             self._keep(self._new_buffer(example))
 
     @classmethod
     def from_buffer(cls, buffer: Buffer, *, seed: int = 0, device: Any = None) -> Self:
         """Returns a memory that holds a copy of the buffer."""
+        memory = cls._fit_for(buffer, seed, device)
+        memory._keep(jax.tree.map(jnp.copy, memory._here(buffer)))
+        return memory
+
+    @classmethod
+    def _fit_for(cls, buffer: Buffer, seed: int, device: Any) -> Self:
         layout = check_buffer(buffer)
         if device is not None and layout.mesh is not None:
             raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
-        memory = cls(layout.capacity, seed=seed, device=device, streams=layout.streams)
-        memory._keep(jax.tree.map(jnp.copy, memory._here(buffer)))
+        memory = cls(None, seed=seed, device=device, streams=layout.streams)
+        memory._capacity = layout.capacity
+        return memory
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, as `jreplay.save` does, with the key and whether the memory grows.
+
+        Other threads wait meanwhile.
+        """
+        with self._lock:
+            facts = {"key": np.asarray(self._key).tolist(), "grows": self._capacity is None}
+            checkpoint.write(path, self._existing("save"), facts)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        like: "Memory | Buffer | None" = None,
+        device: Any = None,
+    ) -> Self:
+        """Returns a new memory that goes on exactly as the saved one would have.
+
+        Args:
+            path: A folder from `Memory.save`, or from `jreplay.save`: then the seed is 0.
+            like: As in `jreplay.load`, or a memory that has its example. The capacity of a memory
+                that grows need not match.
+            device: As in `Memory`. By default that of `like`.
+
+        Example:
+            >>> import tempfile
+            >>> memory = jreplay.Memory(None)
+            >>> memory.extend(np.arange(100))
+            >>> with tempfile.TemporaryDirectory() as path:
+            ...     memory.save(path)
+            ...     resumed = jreplay.Memory.load(path)
+            >>> print(resumed.sample(1).data == memory.sample(1).data)
+            [ True]
+        """
+        device = _check_device(device)
+        if isinstance(like, Memory):
+            with like._lock:  # Another thread's next write would delete the arrays themselves.
+                device, like = device or like._device, _outline(like._existing("like"))
+        with _default_device(device):
+            buffer, facts = checkpoint.read(path, like, may_have_grown=True)
+        memory = cls._fit_for(buffer, 0, device)
+        memory._keep(memory._here(buffer))
+        if facts is not None:
+            memory._key = np.array(facts["key"], np.uint32)
+            memory._capacity = None if facts["grows"] else memory._capacity
         return memory
 
     def to_buffer(self) -> Buffer:
@@ -250,7 +307,7 @@ class Memory:
     def _new_buffer(self, example: PyTree) -> Buffer:
         least = self._options["view"]._least_slots() * math.prod(self._options["streams"])
         capacity = self._capacity or max(_FIRST_CAPACITY, least)
-        with contextlib.nullcontext() if self._device is None else jax.default_device(self._device):
+        with _default_device(self._device):
             return self._here(init(example, capacity, **self._options))
 
     def _existing(self, method: str) -> Buffer:
@@ -281,6 +338,23 @@ def _untraced(result: jax.Array) -> jax.Array:
             "Use memory.to_buffer() and the pure functions there."
         )
     return result
+
+
+def _refuse_load(*_: Any, **__: Any) -> Any:
+    """Hides the class method on an instance, where it would seem to load in place."""
+    raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
+
+
+def _outline(buffer: Buffer) -> Buffer:
+    def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        sharding = None if buffer._layout.mesh is None else leaf.sharding
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(outline, buffer)
+
+
+def _default_device(device: Any) -> Any:
+    return contextlib.nullcontext() if device is None else jax.default_device(device)
 
 
 def _check_device(device: Any) -> Any:
