@@ -195,8 +195,8 @@ class Memory:
                     self._key = key
                     return self._deliver(batch)
         raise ValueError(
-            "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step counts "
-            "once its window is complete or its episode has ended."
+            "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
+            "counts once its window is complete or its episode has ended."
         )
 
     def update(self, id: ArrayLike, priority: ArrayLike) -> None:
@@ -313,7 +313,8 @@ class Memory:
     def _existing(self, method: str) -> Buffer:
         if self._buffer is None:
             raise ValueError(
-                f"{method} needs to know what the memory stores. Add an item first, or pass example."
+                f"{method} needs to know what the memory stores. "
+                "Add an item first, or pass example."
             )
         return self._buffer
 
@@ -322,6 +323,9 @@ class Memory:
         self._buffer = buffer
 
     def _here(self, tree: PyTree) -> PyTree:
+        """Every argument passes here first: under `vmap`, the call would really donate."""
+        for leaf in jax.tree.leaves(tree):
+            _untraced(leaf)
         return tree if self._device is None else jax.device_put(tree, self._device)
 
     def _deliver(self, tree: PyTree) -> PyTree:

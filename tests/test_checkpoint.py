@@ -135,7 +135,9 @@ def test_a_resumed_run_is_the_uninterrupted_one(name, tmp_path, three_parts):
     assert len(list(tmp_path.glob("*/slots-*"))) >= 3
     if name != "sequences":  # A rank order has many forms, depending on when its logs merged.
         assert_same(loaded, buffer)
-    assert_same(play(step, loaded, id, inputs[turns:])[2], play(step, buffer, id, inputs[turns:])[2])
+    assert_same(
+        play(step, loaded, id, inputs[turns:])[2], play(step, buffer, id, inputs[turns:])[2]
+    )
     assert len(traces) == 1
 
 

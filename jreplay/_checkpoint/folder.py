@@ -126,9 +126,7 @@ def saving(root: Path) -> Iterator[int]:
 def _check_ours(root: Path) -> None:
     """Accepts a checkpoint, even a damaged one, and a folder with nothing else in it."""
     ours = {_DRAFT, *(path.name for path in _data_in(root))}
-    others = sorted(
-        set(os.listdir(root)) - ours
-    )
+    others = sorted(set(os.listdir(root)) - ours)
     if MANIFEST in others and (
         _data_in(root) or _FORMAT.encode() in (root / MANIFEST).read_bytes()
     ):

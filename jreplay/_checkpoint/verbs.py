@@ -1,4 +1,4 @@
-"""`save` and `load`. Both move a few slots of every stream at a time, so they need little memory."""
+"""`save` and `load`. Both move a few slots of every stream at a time, to spare memory."""
 
 import contextlib
 import dataclasses
