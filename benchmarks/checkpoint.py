@@ -73,7 +73,7 @@ CONTENDERS = {"jreplay": (jreplay.save, jreplay.load), "orbax": (orbax_save, orb
 def measure(args, contender, verb, path):
     """Runs in a new process, because the peak of a process never falls."""
     save, load = CONTENDERS[contender]
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jax.device_put(0).sharding
     buffer = full(args) if verb == "save" else None
     like = jax.tree.map(lambda x: x.update(sharding=device), jax.eval_shape(lambda: empty(args)))
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
