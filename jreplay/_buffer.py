@@ -15,8 +15,8 @@ from jreplay._layout import (
     check_capacity,
     check_sharding,
     check_streams,
-    mark_varying,
 )
+from jreplay._peers import mark_varying
 from jreplay._pytree import Node, PyTree, static
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform

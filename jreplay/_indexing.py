@@ -10,7 +10,20 @@ from jax import lax
 NOWHERE = np.int32(2**31 - 1)
 """An index past the end of every array: a write there is dropped. (-1 would write the last row.)"""
 
+_SHORT = 16
 _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max}
+
+
+def _column(index: jax.Array, array: jax.Array) -> jax.Array:
+    """Returns indices `[K, 1]`, with `NOWHERE` after a lone one.
+
+    XLA:CPU turns a lone gather or scatter into a slice or an update, and repeats that inside its
+    readers. Those that run after the next write then need a copy of the whole array.
+    """
+    index = index.reshape(-1, 1)
+    if len(index) == 1 and len(array) > _SHORT:
+        return jnp.where(iota(2)[:, None] == 0, index, NOWHERE)
+    return index
 
 
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -18,8 +31,8 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
     axes = lax.GatherDimensionNumbers(
         offset_dims=tuple(range(1, array.ndim)), collapsed_slice_dims=(0,), start_index_map=(0,)
     )
-    rows = lax.gather(array, index.reshape(-1, 1), axes, (1, *array.shape[1:]), mode="clip")
-    return rows.reshape(index.shape + array.shape[1:])
+    rows = lax.gather(array, _column(index, array), axes, (1, *array.shape[1:]), mode="clip")
+    return rows[: index.size].reshape(index.shape + array.shape[1:])
 
 
 def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set") -> jax.Array:
@@ -33,9 +46,8 @@ def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set")
         scatter_dims_to_operand_dims=(0,),
     )
     rows = values.reshape(index.size, *array.shape[1:])
-    index = index.reshape(-1, 1)
-    if len(index) == 1:  # XLA:CPU turns a lone scatter into an update that can copy the array.
-        index, rows = jnp.where(iota(2)[:, None] == 0, index, NOWHERE), jnp.concatenate([rows] * 2)
+    index = _column(index, array)
+    rows = rows if len(rows) == len(index) else jnp.concatenate([rows, rows])
     return _SCATTERS[how](array, index, rows, axes, mode="drop")
 
 

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jreplay import _checks
-from jreplay._peers import Peers
+from jreplay._peers import Peers, manual_axes
 from jreplay._pytree import PyTree
 from jreplay._schema import Schema, Shape
 from jreplay._views.base import View
@@ -74,7 +72,7 @@ class Layout:
         """
         if self.mesh is None:
             return function(*args)
-        if inside := set(self.peers.axes) & set(_manual_axes()):
+        if inside := set(self.peers.axes) & set(manual_axes()):
             raise ValueError(
                 f"This buffer is already split along {', '.join(map(repr, sorted(inside)))}, so it "
                 "cannot be used inside shard_map. Call this outside shard_map, or give each device "
@@ -159,20 +157,3 @@ def check_sharding(sharding: Any, streams: Shape) -> tuple[Mesh | None, Peers]:
             f"streams={streams}: each device keeps whole streams."
         )
     return sharding.mesh, Peers(axes, shards)
-
-
-def _manual_axes() -> tuple[str, ...]:
-    return jax.sharding.get_abstract_mesh().manual_axes
-
-
-def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
-    """Inside the user's `shard_map`, types state as differing among the devices.
-
-    New state will as soon as anything is added, and a `scan` refuses a carry that changes its type.
-    It varies along the mesh axes that the array `like` does, or along all of them.
-    """
-    if not _manual_axes():
-        return state
-    # Unlike `lax.pcast`, this takes leaves that vary already. XLA removes it.
-    either = jnp.any(lax.axis_index(_manual_axes()) if like is None else like)
-    return jax.tree.map(lambda leaf: lax.select(either, leaf, leaf), state)

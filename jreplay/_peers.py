@@ -1,4 +1,4 @@
-"""The few scalars that the shards of a buffer exchange."""
+"""Inside `shard_map`: the few scalars that shards exchange, and the types of their state."""
 
 import dataclasses
 
@@ -27,3 +27,21 @@ class Peers:
 
     def min(self, value: jax.Array) -> jax.Array:
         return lax.pmin(value, self.axes) if self.axes else value
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The mesh axes of the `shard_map` that is being traced."""
+    return jax.sharding.get_abstract_mesh().manual_axes
+
+
+def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
+    """Inside the user's `shard_map`, types state as differing among the devices.
+
+    New state will as soon as anything is added, and a `scan` refuses a carry that changes its type.
+    It varies along the mesh axes that the array `like` does, or along all of them.
+    """
+    if not manual_axes():
+        return state
+    # Unlike `lax.pcast`, this takes leaves that vary already. XLA removes it.
+    either = jnp.any(lax.axis_index(manual_axes()) if like is None else like)
+    return jax.tree.map(lambda leaf: lax.select(either, leaf, leaf), state)

@@ -12,8 +12,7 @@ from jax import lax
 
 from jreplay import _cpu
 from jreplay._indexing import NOWHERE, count, iota, put, running_max, take
-from jreplay._layout import mark_varying
-from jreplay._peers import Peers
+from jreplay._peers import Peers, mark_varying
 from jreplay._pytree import Node, PyTree, static
 from jreplay._records import Batch, Stats
 from jreplay._samplers.base import Draw, Sampler

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from jreplay import _checks
 from jreplay._buffer import Buffer, check_buffer, check_sampler
-from jreplay._layout import SHARD, Split, check_capacity, mark_varying
+from jreplay._layout import SHARD, Split, check_capacity
+from jreplay._peers import mark_varying
 from jreplay._pytree import PyTree
 from jreplay._records import Batch, Stats
 from jreplay._samplers.base import Sampler

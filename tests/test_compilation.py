@@ -81,6 +81,7 @@ def test_a_donated_loop_has_no_buffer_sized_temporary(view, sampler, shape):
     compiled = function.lower(*args).compile()
     # The smallest column has a byte a position.
     assert compiled.memory_analysis().temp_size_in_bytes < CAPACITY
+    jreplay.assert_in_place(function, *args)
 
 
 @pytest.mark.parametrize(

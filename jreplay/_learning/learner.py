@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 
 from jreplay import _checks, _verbs
 from jreplay._buffer import Buffer, check_buffer
-from jreplay._layout import mark_varying
 from jreplay._learning.networks import Blueprint, take_apart
 from jreplay._learning.values import check_transition, target_of, value_of
-from jreplay._peers import Peers
+from jreplay._peers import Peers, mark_varying
 from jreplay._pytree import Node, PyTree, static
 from jreplay._records import Batch, Transition
 

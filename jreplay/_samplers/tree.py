@@ -93,7 +93,7 @@ class Tree(Node):
 
     @property
     def root(self) -> jax.Array:
-        return self.nodes[_ROOT]
+        return take(self.nodes, jnp.int32(_ROOT))
 
     @property
     def _combine(self) -> Callable[..., jax.Array]:
@@ -144,6 +144,8 @@ class Tree(Node):
     def _find(self, target: jax.Array, *spare: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the blocks where the running sum passes each target, and the targets in them."""
 
+        jitter = self.root * _JITTER
+
         def descend(level: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, target = carry
             children = _children(self.nodes, row, _ARITY)
@@ -151,7 +153,7 @@ class Tree(Node):
             for stage, fraction in enumerate(spare, 1):
                 due = level == stage * _LEVELS_PER_STAGE - 1
                 mass = _fold(lax.add, children)
-                target += fraction * lax.min(mass, jnp.where(due, self.root * _JITTER, 0))
+                target += fraction * lax.min(mass, jnp.where(due, jitter, 0))
                 target -= jnp.where(due & (target >= mass), mass, 0)
             index, target = _pick(children, target)
             return row * _ARITY + index - (_ROOT - 1), target

@@ -34,3 +34,7 @@ def test_a_replayed_window_gives_the_values_that_the_actor_saw(monkeypatch):
     acted = jax.vmap(network)(window.extras, window.obs[:-1], ~window.first)[1][r2d2.BURN_IN :]
     real = np.asarray(window.mask[r2d2.BURN_IN :])
     np.testing.assert_allclose(np.asarray(replayed)[real], np.asarray(acted)[real], atol=1e-5)
+
+
+def test_training_copies_no_buffer():
+    jreplay.assert_in_place(r2d2.train, r2d2.start(jax.random.key(0)), np.ones(TURNS), True)

@@ -1,7 +1,11 @@
 import json
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+
+import jreplay
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("tqdm")
@@ -23,3 +27,7 @@ def test_two_agents_on_one_landmark_are_paid_once():
     grid, reward = vdn.move(vdn.Grid(agents, landmarks, 0), jnp.array([3, 3, 4]))
     assert grid.agents.tolist() == [[0, 0], [0, 0], [3, 4]]
     assert reward == pytest.approx(2 / 3)
+
+
+def test_training_copies_no_buffer():
+    jreplay.assert_in_place(vdn.train, vdn.start(jax.random.key(0)), np.ones(TURNS))
