@@ -33,10 +33,11 @@ class Blueprint:
     def build(self, params: PyTree, others: PyTree) -> Any:
         """Returns an NNX module, or Linen variables."""
         leaves, structure = jax.tree.flatten(others)
-        others = structure.unflatten(
+        leaves = [
             leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
             for leaf, dtype in zip(leaves, self.key_dtypes, strict=True)
-        )
+        ]
+        others = jax.tree.unflatten(structure, leaves)
         if isinstance(self.definition, linen.Module):
             return {**others, "params": params}
         return nnx.merge(self.definition, params, others, copy=True)
