@@ -354,3 +354,13 @@ def test_nothing_to_write_changes_nothing(items):
     after = jreplay.extend(buffer, jax.tree.map(lambda x: np.asarray(x)[None][:0], ITEM))
     after = jreplay.update(after, jreplay.sample(buffer, KEY, 2).id[:0], np.zeros(0))
     jax.tree.map(np.testing.assert_array_equal, after, buffer)
+
+
+def test_a_subclass_of_step_is_refused_before_it_loses_a_field():
+    class GoalStep(jreplay.Step):
+        goal: float
+
+    fields = {"obs": 0.0, "action": 0, "reward": 0.0, "next_obs": 0.0, "goal": 1.0}
+    example = GoalStep(**fields, terminated=False, truncated=False)
+    with pytest.raises(TypeError, match=r"GoalStep.*extras"):
+        jreplay.init(example, 10, view=jreplay.Transitions())

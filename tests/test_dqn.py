@@ -358,3 +358,46 @@ def test_an_action_out_of_range_is_never_passed_over(action):
 def test_bad_arguments_of_q_targets(changes, next_q, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dqn.q_targets(ONLINE, TRANSITION.replace(**changes), next_q)
+
+
+def _one_step_buffer(capacity=100):
+    obs = np.ones(2, np.float32)
+    step = jreplay.Step(
+        obs=obs, action=0, reward=1.0, next_obs=obs, terminated=True, truncated=False
+    )
+    return jreplay.add(jreplay.init(step, capacity, view=jreplay.Transitions()), step)
+
+
+def test_a_min_size_that_only_the_capacity_reaches_is_refused():
+    learner = dqn.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.sgd(0.1))
+    with pytest.raises(ValueError, match="size is at most 3"):
+        dqn.update(learner, _one_step_buffer(4), jax.random.key(0), 4)
+
+
+def test_polyak_averaging_of_bfloat16_parameters_does_not_stall():
+    network = nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    learner, buffer = dqn.init(network, optax.sgd(0.0), tau=0.001), _one_step_buffer()
+    learner = learner.replace(target_params=jax.tree.map(lambda x: x / 2, learner.target_params))
+
+    def step(learner, key):
+        return dqn.update(learner, buffer, key, 1)[0], None
+
+    learner, _ = jax.lax.scan(step, learner, jax.random.split(jax.random.key(0), 2000))
+    expected = np.asarray(learner.params["kernel"], np.float32) * (1 - 0.5 * 0.999**2000)
+    np.testing.assert_allclose(learner.target_params["kernel"], expected, rtol=1e-3)
+
+
+def test_gradients_can_be_accumulated():
+    learner = dqn.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.MultiSteps(optax.sgd(0.1), 2))
+    biases = []
+    for _ in range(2):
+        learner = dqn.update(learner, _one_step_buffer(), jax.random.key(0), 1)[0]
+        biases.append(learner.params["bias"][0])
+    assert biases[0] == 0 != biases[1]
+
+
+def test_epsilon_greedy_takes_values_split_over_an_explicit_mesh():
+    q = np.eye(4, dtype=np.float32)[::-1]
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        action = dqn.epsilon_greedy(jax.random.key(0), jax.device_put(q, jax.P("data")), 0.0)
+    assert action.tolist() == [3, 2, 1, 0]

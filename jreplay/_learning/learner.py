@@ -1,6 +1,7 @@
 """The DQN learner: its state and its update."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ class Learner(Node):
 
     Attributes:
         params: The online network's parameters.
-        target_params: The target network's.
+        target_params: The target network's, in at least 32 bits.
         opt_state: The optimizer's state.
         updates: `int32[]`, the optimizer steps taken, which stops at `2**31 - 1`.
 
@@ -80,7 +81,7 @@ class Metrics(Node):
 
 def init(
     network: Any,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
     *,
     variables: Any = None,
     double: bool = True,
@@ -105,6 +106,8 @@ def init(
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
         Learner(10 parameters, double=True, loss='huber')
     """
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     example = "an Optax optimizer such as optax.adam(1e-3)"
     _checks.instance("optimizer", optimizer, optax.GradientTransformation, example)
     if tau is not None and target_period is not None:
@@ -114,7 +117,10 @@ def init(
     blueprint, params, others = take_apart(network, variables)
     learner = Learner(
         params=params,
-        target_params=params,
+        # In 16 bits, the small steps of Polyak averaging would round to nothing.
+        target_params=jax.tree.map(
+            lambda x: x.astype(jnp.float32) if x.itemsize < 4 else x, params
+        ),
         opt_state=optimizer.init(params),
         updates=jnp.int32(0),
         _others=others,
@@ -207,17 +213,18 @@ def update(
         True 1
     """
     _check_learner(learner)
-    capacity = check_buffer(buffer).capacity
+    layout = check_buffer(buffer)
+    most = math.prod(layout.streams) * (layout.slots + 1 - buffer._shard.view._places_a_step)
     batch_size = _checks.whole_number("batch_size", batch_size)
     beta = None if beta is None else _checks.real_number("beta", beta)
     if min_size is None:
         min_size = batch_size
     if not _checks.is_traced(min_size):
         min_size = _checks.whole_number("min_size", min_size, least=0)
-        if min_size > capacity:
+        if min_size > most:
             raise ValueError(
-                f"min_size is {min_size} (by default, batch_size), but the buffer's capacity is "
-                f"{capacity}, so learning would never start. Pass a smaller min_size."
+                f"min_size is {min_size} (by default, batch_size), but the buffer's size is at "
+                f"most {most}, so learning would never start. Pass a smaller min_size."
             )
     return _update(learner, buffer, key, beta, min_size, batch_size=batch_size, transform=transform)
 
@@ -268,7 +275,8 @@ def _gradient(peers: Peers, learner: Learner, batch: Batch) -> tuple[PyTree, jax
 
     valid = total(batch.valid)
 
-    next_q = values(learner.target_params, data.next_obs)
+    target_params = optax.tree.cast_like(learner.target_params, learner.params)
+    next_q = values(target_params, data.next_obs)
     check_transition(data, next_q)
     chooser = values(learner.params, data.next_obs) if learner._double else None
     target = target_of(data, next_q, chooser)
@@ -302,7 +310,8 @@ def _step(learner: Learner, grads: PyTree) -> Learner:
 
     def move(target: jax.Array, online: jax.Array) -> jax.Array:
         tau = learner._tau.astype(target.dtype)
-        return jnp.where(since_move == 0, tau * online + (1 - tau) * target, target)
+        moved = tau * online.astype(target.dtype) + (1 - tau) * target
+        return jnp.where(since_move == 0, moved, target)
 
     return learner.replace(
         params=params,

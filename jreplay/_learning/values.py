@@ -38,7 +38,9 @@ def _epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: jax.Array) -> jax.Arr
     coin, choice = jax.random.split(key)
     explores = jax.random.uniform(coin, q.shape[:-1], jnp.float32) < epsilon
     luck = jnp.where(jnp.isneginf(q), -1, jax.random.uniform(choice, q.shape, jnp.float32))
-    return jnp.where(explores, luck.argmax(axis=-1), q.argmax(axis=-1)).astype(jnp.int32)
+    best, anything = q.argmax(axis=-1), luck.argmax(axis=-1)
+    # Not `where`: on an explicit mesh it refuses a condition that is not split as `q` is.
+    return (best + explores.astype(best.dtype) * (anything - best)).astype(jnp.int32)
 
 
 def check_transition(transition: Transition, q: jax.Array) -> None:

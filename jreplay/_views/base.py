@@ -66,6 +66,11 @@ class EpisodeView(View):
                 f"example must be a jreplay.Step for the {view} view, got {got}. "
                 "Wrap it in a Step, or use view=Items() to store any pytree."
             )
+        if type(fields) is not Step:
+            raise TypeError(
+                f"example must be a plain jreplay.Step, got its subclass {type(fields).__name__}: "
+                f"{view} would not keep other fields. Put them in extras."
+            )
         for name in ("terminated", "truncated"):
             flag = getattr(fields, name)
             if not isinstance(flag, Field) or flag.shape != ():
