@@ -49,10 +49,10 @@ class _Computation(NamedTuple):
 
 
 class _Held(NamedTuple):
-    """A followed array within a value, at this index of its nested tuples."""
+    """A followed array within a value, at this path of its nested tuples."""
 
     array: int
-    index: tuple[int, ...] = ()
+    path: tuple[int, ...] = ()
     moved: bool = False
     """Inside a fusion: it is a copy if the fusion writes it out."""
 
@@ -157,11 +157,11 @@ class _Walk:
         match step.opcode:
             case "tuple":
                 pairs = ((i, held) for i, value in enumerate(operands) for held in value)
-                return frozenset(held._replace(index=(i, *held.index)) for i, held in pairs)
+                return frozenset(held._replace(path=(i, *held.path)) for i, held in pairs)
             case "get-tuple-element":
                 wanted = int(re.findall(r"\bindex=(\d+)", step.attributes)[0])
-                chosen = (held for held in operands[0] if held.index[:1] == (wanted,))
-                return frozenset(held._replace(index=held.index[1:]) for held in chosen)
+                chosen = (held for held in operands[0] if held.path[:1] == (wanted,))
+                return frozenset(held._replace(path=held.path[1:]) for held in chosen)
             case "fusion" | "call":
                 (name,) = step.called("calls", "to_apply")
                 return self.run(name, operands, loops, fused or step.opcode == "fusion")

@@ -95,7 +95,8 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
         )
     compiled = lowered.compile()
     # The program has no parameter for an unused argument, and such an argument has no sharding.
-    shardings = jax.tree.structure(lowered.args_info).flatten_up_to(compiled.input_shardings)
+    structure: Any = jax.tree.structure(lowered.args_info)
+    shardings = structure.flatten_up_to(compiled.input_shardings)
     used = [number for number, sharding in enumerate(shardings) if sharding is not None]
     elements = {n: array.elements for buffer in buffers for n, array in buffer.arrays.items()}
     flow = _hlo.follow(compiled.as_text() or "", used, elements)

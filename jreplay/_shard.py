@@ -92,11 +92,12 @@ class Shard(Node):
             priority = jnp.full(mask.shape, self.max_priority)
         else:
             shard, priority = shard._accept(written, jnp.abs(priority))
-        shard = shard.replace(priority=put(self.priority, written.position, priority))
+        stored = put(self.priority, written.position, priority)
+        shard = shard.replace(priority=stored)
         if written.touched is not None:
             return shard._refreshed(written.touched)
         position = written.position.reshape(-1)
-        index = self.sampler._refresh(self.index, position, shard.priority, position != NOWHERE)
+        index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
         return shard.replace(index=index)
 
     def _accept(self, written: Written, priority: jax.Array) -> tuple[Self, jax.Array]:

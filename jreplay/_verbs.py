@@ -439,7 +439,7 @@ def contents(buffer: Buffer) -> PyTree:
         )
     rows = np.flatnonzero(held)
 
-    def chosen(leaf: jax.Array) -> Any:
+    def chosen(leaf: Any) -> Any:
         if is_key(leaf.dtype):
             return jax.random.wrap_key_data(chosen(jax.random.key_data(leaf)), dtype=leaf.dtype)
         return np.asarray(leaf)[rows]

@@ -93,7 +93,8 @@ def q_targets(
 
     They equal `q` except at the action taken, where they hold `reward + discount * next_q[best]`.
     No gradient flows through them. Multiply each row's loss by `batch.weight`, which is 0 in rows
-    that are not valid.
+    that are not valid. Square `targets - q` before you sum over the actions, or the gradient
+    reaches the other actions too; its plain sum is the TD error.
 
     Args:
         q: `[B, actions]`, the current prediction for `transition.obs`.

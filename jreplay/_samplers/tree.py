@@ -117,7 +117,7 @@ class Tree(Node):
         return nodes
 
     def _nodes_above(self, block: jax.Array) -> jax.Array:
-        firsts = np.array([_first_node(d) for d in reversed(range(self.depth))], np.int32)
+        firsts = jnp.array([_first_node(d) for d in reversed(range(self.depth))], jnp.int32)
 
         def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
             parent = take(firsts, turn) + (block >> 2 * (turn + 1))
