@@ -68,7 +68,7 @@ def blank(layout: Layout, scalars: Arrays, has_priorities: bool) -> Shard:
     rule: WhenFull = {
         "Overwrite": Overwrite(),
         "Reject": Reject(),
-        "Reservoir": Reservoir(jax.random.key(0)),
+        "Reservoir": Reservoir(key=jax.random.key(0)),
     }[layout.when_full]
     settings = scalars["view"]._checked(), scalars["sampler"]._checked(), rule
     fields, streams = layout.schema.tree(), layout.local_streams

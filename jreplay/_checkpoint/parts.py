@@ -84,6 +84,6 @@ def _local_sum(array: Any, lead: int) -> int:
     total = 0
     for index, block in blocks:
         streams = number[index[:lead]].ravel().tolist()
-        rows = np.ascontiguousarray(block).reshape(len(streams), -1).view(np.uint8)
+        rows: Any = np.ascontiguousarray(block).reshape(len(streams), -1).view(np.uint8)
         total += sum(map(zlib.crc32, rows, streams))
     return total % 2**32

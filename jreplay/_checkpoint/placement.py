@@ -33,7 +33,8 @@ class Placement:
         layout, stacked = buffer._layout, buffer._stacked
         largest = max(jax.tree.leaves(buffer), key=lambda leaf: math.prod(leaf.shape))
         found = getattr(largest, "sharding", None)
-        mesh, spec = layout.mesh, (None,) * len(stacked)
+        mesh = layout.mesh
+        spec: tuple[Any, ...] = (None,) * len(stacked)
         if isinstance(found, NamedSharding):
             # The user's pmap or shard_map may have split the stack among devices.
             if isinstance(found.mesh, Mesh) and mesh in (None, found.mesh):
@@ -54,7 +55,8 @@ class Placement:
         """How many processes hold a part of the buffer, and so must save and load together."""
         if self.sharding is None:
             return 1
-        return len({device.process_index for device in self.sharding.device_set})
+        devices: set[Any] = self.sharding.device_set
+        return len({device.process_index for device in devices})
 
     def put(self, tree: PyTree) -> PyTree:
         """Moves only what is elsewhere."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import fields as dataclass_fields
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ def describe(node: PyTree) -> Json:
     elif kind in _RECORDS.values():  # Without its empty fields, a record can gain new ones.
         named = [(name, x) for name, x in named if x is not None]
     else:
-        static = structure.node_data()[1]  # type: ignore[index]
+        static = cast(Any, structure).node_data()[1]
         head = {"type": "other", "class": kind.__name__, "static": list(_plain_values(static))}
     return head | {"children": [[name, describe(child)] for name, child in named]}
 
