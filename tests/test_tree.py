@@ -79,3 +79,17 @@ def test_the_minimum_follows_single_changes(leaves):
         values[leaf] = rng.choice([np.inf, rng.random()])
         tree = change(tree, np.array([leaf, NOWHERE], np.int32), values[[leaf, 0]])
         assert tree.root == values.min()
+
+
+@pytest.mark.parametrize("sampler", [jreplay.Prioritized(alpha=0.5), jreplay.Ranked(alpha=1.0)])
+def test_masses_do_not_depend_on_whether_alpha_was_a_constant(sampler):
+    priority = np.random.default_rng(0).random(30_000, np.float32)
+
+    @jax.jit
+    def fill(priority):
+        return jreplay.extend(
+            jreplay.init(0.0, 30_000, sampler=sampler), priority, priority=priority
+        )
+
+    buffer = fill(priority)
+    jax.tree.map(np.testing.assert_array_equal, buffer, jreplay.with_sampler(buffer, sampler))

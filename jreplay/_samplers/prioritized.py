@@ -10,7 +10,7 @@ from jreplay import _checks, _cpu
 from jreplay._indexing import take
 from jreplay._pytree import Node
 from jreplay._samplers.base import WeightedSampler
-from jreplay._samplers.tree import Tree, bounded_mass
+from jreplay._samplers.tree import Tree, mass_of
 
 
 class Masses(Node):
@@ -59,7 +59,7 @@ class Prioritized(WeightedSampler):
         def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
             base = take(priority, position) + self.eps
             drawn = base > 0 if ready is None else ready & (base > 0)
-            mass = bounded_mass(base**self.alpha, len(priority))
+            mass = mass_of(base, self.alpha, len(priority))
             minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
             return Masses(sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima)
 

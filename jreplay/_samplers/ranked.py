@@ -8,7 +8,7 @@ from jreplay._indexing import NOWHERE, iota, take
 from jreplay._pytree import Node
 from jreplay._samplers.base import WeightedSampler
 from jreplay._samplers.order import Order
-from jreplay._samplers.tree import Tree, bounded_mass
+from jreplay._samplers.tree import Tree, mass_of
 
 
 class Ranking(Node):
@@ -43,7 +43,7 @@ class Ranked(WeightedSampler):
     beta: ArrayLike = 0.5
 
     def _mass(self, rank: jax.Array) -> jax.Array:
-        return bounded_mass(rank.astype(jnp.float32) ** -jnp.asarray(self.alpha), 1)
+        return mass_of(rank.astype(jnp.float32), -jnp.asarray(self.alpha), 1)
 
     def _empty(self, positions: int) -> Ranking:
         return Ranking(order=Order.empty(positions), law=Tree.empty(positions))

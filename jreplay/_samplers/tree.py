@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jreplay import _cpu, _random
 from jreplay._indexing import NOWHERE, iota, put, take
@@ -33,8 +34,11 @@ _LEVELS_PER_STAGE = 5
 _JITTER = 2.0**-14
 
 
-def bounded_mass(mass: jax.Array, positions: int) -> jax.Array:
-    """Keeps a positive mass from rounding to 0, and any sum of masses from overflowing."""
+def mass_of(base: jax.Array, exponent: ArrayLike, positions: int) -> jax.Array:
+    """`base**exponent`, kept from rounding to 0 and from overflowing in any sum."""
+    # XLA would turn a constant 0.5 into a square root, which rounds otherwise. A tree rebuilt from
+    # a checkpoint must equal the one that was saved.
+    mass = base ** jnp.where(base >= 0, exponent, base)
     return jnp.clip(mass, 2.0**-100, 2.0 ** (127 - positions.bit_length()))
 
 
