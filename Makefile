@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
-test: $(VENV)/has-examples $(VENV)/has-test
+test: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint

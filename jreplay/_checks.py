@@ -19,6 +19,10 @@ def is_traced(value: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_CAPACITY) -> int:
     """Accepts a static integer in range, also when it is written as a float such as 1e6."""
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"{name} must be a whole number, got a PRNG key. Check the arguments' order."
+        )
     if is_traced(value):
         raise TypeError(
             f"{name} sets array shapes, so it must be a Python number, but it is traced. "
@@ -48,9 +52,8 @@ def real_number(
         raise TypeError(f"{name} must be a number, got {value!r}.{hint}")
     if number.shape not in ((), rows):
         wanted = f"a scalar or have shape {rows}" if rows else "a scalar"
-        raise ValueError(
-            f"{name} must be {wanted}, got shape {number.shape}. To sweep it, use jax.vmap."
-        )
+        fix = "Use jnp.broadcast_to." if rows else "To sweep it, use jax.vmap."
+        raise ValueError(f"{name} must be {wanted}, got shape {number.shape}. {fix}")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if not is_traced(number):
         top = min(most, float(np.finfo(dtype).max))

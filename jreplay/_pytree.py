@@ -29,6 +29,13 @@ class Node:
         jax.tree_util.register_dataclass(cls)
         NODE_TYPES.append(cls)
 
+    def __new__(cls, *args: Any, **_: Any) -> Self:
+        if len(args) > len(getattr(cls, "__match_args__", ())):
+            fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+            names = ", ".join(f"{field.name}=" for field in fields if field.kw_only) or "none"
+            raise TypeError(f"{cls.__name__} takes its options by keyword: {names}.")
+        return super().__new__(cls)
+
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

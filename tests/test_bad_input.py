@@ -364,3 +364,12 @@ def test_a_subclass_of_step_is_refused_before_it_loses_a_field():
     example = GoalStep(**fields, terminated=False, truncated=False)
     with pytest.raises(TypeError, match=r"GoalStep.*extras"):
         jreplay.init(example, 10, view=jreplay.Transitions())
+
+
+def test_arguments_in_the_wrong_place_are_named():
+    with pytest.raises(TypeError, match="batch_size must be a whole number, got a PRNG key"):
+        jreplay.sample(jreplay.init(0, 3), 4, jax.random.key(0))
+    with pytest.raises(TypeError, match="Transitions takes its options by keyword: n=, gamma="):
+        jreplay.Transitions(3)
+    with pytest.raises(TypeError, match="by keyword: burn_in="):
+        jreplay.Sequences(80, 40)
