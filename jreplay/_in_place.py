@@ -78,6 +78,7 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
             inside. The message gives the bytes and the remedies.
         TypeError: The function is not jitted.
         ValueError: No argument holds a buffer.
+        NotImplementedError: The backend's compiled program cannot be read.
 
     Example:
         >>> buffer, item = jreplay.init(jnp.zeros(4), 1000), jnp.ones(4)

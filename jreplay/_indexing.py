@@ -93,14 +93,3 @@ def bisect(is_before: Callable[[jax.Array], jax.Array], length: int, like: jax.A
     widest = 1 << (turns - 1)
     # The first turn runs outside the loop to give the carry its type inside `shard_map`.
     return lax.fori_loop(1, turns, narrow, narrow(0, jnp.zeros(like.shape, jnp.int32)))
-
-
-def previous_equal(values: jax.Array) -> jax.Array:
-    """Returns, for each entry of a vector, the index of the last equal one before it, or -1."""
-    index = iota(len(values))
-    if len(values) <= 1024:  # Comparing all pairs beats sorting up to about here.
-        same = (values[:, None] == values[None, :]) & (index[:, None] < index[None, :])
-        return jnp.max(jnp.where(same, index[:, None], -1), axis=0)
-    ordered, order = lax.sort((values, index), is_stable=True)
-    repeats = (ordered == jnp.roll(ordered, 1)) & (index > 0)
-    return put(jnp.zeros_like(order), order, jnp.where(repeats, jnp.roll(order, 1), -1))

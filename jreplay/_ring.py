@@ -66,7 +66,9 @@ class Ring(Node):
 
     def at(self, offset: jax.Array) -> jax.Array:
         """The positions of offsets `[K, streams]`, which are at least 0."""
-        slot = lax.rem(self.tail[None] + offset, jnp.int32(self.slots))
+        # Near the largest capacity, the sum passes 2**31.
+        unwrapped = self.tail[None].astype(jnp.uint32) + offset.astype(jnp.uint32)
+        slot = lax.rem(unwrapped, jnp.uint32(self.slots)).astype(jnp.int32)
         return iota(self.streams)[None] * self.slots + slot
 
     def band(self, start: jax.Array | int, length: int) -> tuple[jax.Array, jax.Array]:

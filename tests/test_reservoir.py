@@ -123,3 +123,16 @@ def test_vmap_gives_each_key_its_own_reservoir():
     both = jax.vmap(fill)(keys)
     kept = [jreplay.contents(jax.tree.map(lambda x, i=i: x[i], both)).tolist() for i in range(2)]
     assert kept[0] != kept[1] == jreplay.contents(fill(keys[1])).tolist()
+
+
+def test_sharding_does_not_change_what_any_kind_of_key_keeps():
+    items = np.arange(400).reshape(100, 4)
+    rule = jreplay.Reservoir(jax.random.key(0, impl="rbg"))
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    whole, split = (
+        jreplay.contents(
+            jreplay.extend(jreplay.init(0, 16, streams=4, when_full=rule, sharding=s), items)
+        )
+        for s in (None, sharding)
+    )
+    np.testing.assert_array_equal(whole, split)

@@ -5,9 +5,10 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jreplay import _checks, _random
-from jreplay._indexing import NOWHERE, count, iota, previous_equal, put, running_sum, take
+from jreplay._indexing import NOWHERE, count, iota, put, running_sum, take
 from jreplay._pytree import Node, Setting
 from jreplay._ring import Ring
 from jreplay._stores.base import Written
@@ -102,8 +103,10 @@ class Reservoir(WhenFull):
         return self.replace(key=_checks.random_key("Reservoir's key", self.key))
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
+        # Under vmap, other generators give a stream luck that depends on its neighbours.
+        key = jax.random.wrap_key_data(_random.words(self.key, 2), impl="threefry2x32")
         return Lottery(
-            seed=jax.vmap(lambda s: _random.words(jax.random.fold_in(self.key, s), 2))(stream),
+            seed=jax.vmap(lambda s: _random.words(jax.random.fold_in(key, s), 2))(stream),
             offered=jnp.zeros((len(stream), 2), jnp.uint32),
             writes=jnp.zeros(len(stream) * slots, jnp.uint32),
         )
@@ -167,7 +170,7 @@ class Lottery(Rule):
             offered=jnp.stack([low[-1], high[-1]], axis=-1),
             writes=put(self.writes, position, jnp.ones_like(low), "add"),
         )
-        replaced_later = jax.vmap(previous_equal, 1, 1)(position[::-1])[::-1] >= 0
+        replaced_later = jax.vmap(_comes_again, 1, 1)(position)
         ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
         return rule, ring, Written(admitted, jnp.where(replaced_later, NOWHERE, position))
 
@@ -206,6 +209,13 @@ class Lottery(Rule):
             "pop would break a Reservoir's law, and its items have no order. "
             "Use when_full=Reject() for a queue."
         )
+
+
+def _comes_again(values: jax.Array) -> jax.Array:
+    """Flags the entries of a vector that have an equal one after them."""
+    ordered, order = lax.sort((values, iota(len(values))), is_stable=True)
+    repeats = jnp.append(ordered[:-1] == ordered[1:], False)
+    return put(jnp.zeros_like(repeats), order, repeats)
 
 
 def _to_float(low: jax.Array, high: jax.Array) -> jax.Array:

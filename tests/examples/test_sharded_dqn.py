@@ -19,11 +19,11 @@ def test_it_trains_in_place_on_every_device(tmp_path, monkeypatch):
         return made[0]
 
     monkeypatch.setattr(sharded_dqn, "make_sharded_agent", make)  # To compile only once.
-    monkeypatch.setattr(sys, "argv", ["sharded_dqn", "--steps", "2000", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["sharded_dqn", "--steps", "20480", "--out", str(tmp_path)])
     sharded_dqn.main()
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["devices"], result["steps"]) == (4, 2560)
-    assert 8 <= result["greedy_return"] <= 500
+    assert (result["devices"], result["steps"]) == (4, 20480)
+    assert result["greedy_return"] > 60  # A random policy gets 22.
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
     start, train, _ = made[0]
