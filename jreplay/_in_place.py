@@ -27,8 +27,8 @@ _RETURN = (
     "A function that only reads a buffer needs no donation."
 )
 _AVOID = """The usual causes, and their remedies:
-- A write under lax.cond, or a jnp.where between two buffers. Always write, and pass mask= to add \
-or extend; to skip an update, pass jnp.where(condition, batch.id, 0) as its ids.
+- A write under lax.cond, or a jnp.where between two buffers. Always write, and pass mask= to add, \
+extend or update.
 - A read before a write, as in sample and then add. Write first and read after. On CPU, \
 jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) also \
 removes this copy.
@@ -117,7 +117,8 @@ def _lower(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with warnings.catch_warnings():  # The assertion says so, and names the buffer.
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             lowered = function.lower(*args, **kwargs)
-        if hasattr(lowered, "args_info"):
+        lowered = getattr(lowered, "lowered", lowered)  # `nnx.jit` wraps JAX's own.
+        if hasattr(lowered, "out_info"):
             return lowered
     raise TypeError(
         f"jitted_function must be the result of jax.jit, got a {type(function).__name__}. Pass "

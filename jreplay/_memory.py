@@ -199,11 +199,12 @@ class Memory:
             "counts once its window is complete or its episode has ended."
         )
 
-    def update(self, id: ArrayLike, priority: ArrayLike) -> None:
+    def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
         with self._lock:
             buffer = self._existing("update")
-            self._keep(_update(buffer, *self._here(_verbs.check_update(buffer, id, priority))))
+            args = _verbs.check_update(buffer, id, priority, mask)
+            self._keep(_update(buffer, *self._here(args)))
 
     def pop(self, count: int) -> Batch:
         """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
@@ -233,13 +234,22 @@ class Memory:
                 self._keep(_verbs.resize(self._buffer, capacity))
             self._capacity, self._room = capacity, 0
 
-    def with_sampler(self, sampler: Sampler) -> None:
+    def set_sampler(self, sampler: Sampler) -> None:
         """Draws by another law from now on, as after `jreplay.with_sampler`."""
         sampler = check_sampler(sampler)
         with self._lock:
             if self._buffer is not None:
                 self._keep(_with_sampler(self._buffer, self._here(sampler)))
             self._options["sampler"] = sampler
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle gets arrays of its own, since every write donates them."""
+        with self._lock:
+            state = {name: value for name, value in vars(self).items() if name != "_lock"}
+            return state | {"_buffer": jax.tree.map(jnp.copy, self._buffer)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def __len__(self) -> int:
         with self._lock:
@@ -384,6 +394,11 @@ def _with_room(buffer: Buffer, room: int, needed: int) -> tuple[Buffer, int]:
 
 def _example_from(items: PyTree, streams: Shape, timed: bool) -> PyTree:
     """Strips the time and stream axes from the first write."""
+    if timed and isinstance(items, list):
+        raise TypeError(
+            "items must be one pytree of arrays [T, ...], got a list. Stack a list of items with "
+            "jax.tree.map(lambda *x: np.stack(x), *items); if one item is a list, pass example."
+        )
     lead = Lead(streams, timed)
 
     def strip(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:

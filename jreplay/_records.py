@@ -117,7 +117,7 @@ class Sequence(Node):
 
 
 class Batch(Node):
-    """What `sample` and `pop` return. Every leaf leads with `[B]`.
+    """What `sample` and `pop` return. Every leaf leads with `[B]`, but for time-major `data`.
 
     Attributes:
         data: What the view read. All zeros in rows that are not valid.

@@ -50,12 +50,13 @@ class Shard(Node):
         peers: Peers,
     ) -> Self:
         rule = when_full._rule(peers.index() * streams + iota(streams), slots)
+        store = view._store(fields, streams, slots, rule)
         return cls(
             view=view,
             sampler=sampler,
-            store=view._store(fields, streams, slots, rule),
+            store=store,
             priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
-            index=sampler._empty(streams * slots),
+            index=sampler._empty(store.ring),
             max_priority=jnp.float32(1),
             ignored=jnp.zeros(len(COUNTERS), jnp.int32),
             peers=peers,
@@ -79,9 +80,9 @@ class Shard(Node):
 
     def reindexed(self) -> Self:
         """Builds the sampler's index from the raw priorities."""
-        positions = self.store.ring.positions
-        index = mark_varying(self.sampler._empty(positions), like=self.store.ring.held)
-        return self.replace(index=index)._refreshed(iota(positions))
+        ring = self.store.ring
+        index = mark_varying(self.sampler._empty(ring), like=ring.held)
+        return self.replace(index=index)._refreshed(iota(ring.positions))
 
     def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
         store, written = self.store.write(items, mask)
@@ -168,7 +169,7 @@ class Shard(Node):
     def cleared(self) -> Self:
         return self.replace(
             store=self.store.cleared(),
-            index=self.sampler._empty(self.store.ring.positions),
+            index=self.sampler._empty(self.store.ring),
             max_priority=jnp.ones_like(self.max_priority),
         )
 

@@ -18,7 +18,7 @@ from jreplay._peers import mark_varying
 from jreplay._pytree import PyTree
 from jreplay._records import Batch, Stats
 from jreplay._samplers.base import Sampler
-from jreplay._schema import FLAG, Lead, check_mask, check_priority, is_key
+from jreplay._schema import FLAG, Lead, as_array, check_mask, check_priority, is_key
 from jreplay._shard import Shard
 
 
@@ -179,7 +179,9 @@ def draw(buffer: Buffer, key: jax.Array, size: int, beta: Any) -> Batch:
     return _read(buffer, local, _batch_splits(buffer), key, beta)
 
 
-def update(buffer: Buffer, id: ArrayLike, priority: ArrayLike) -> Buffer:
+def update(
+    buffer: Buffer, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None
+) -> Buffer:
     """Returns the buffer with new priorities for drawn rows. Does nothing under `Uniform`.
 
     Among repeats of an id, the largest absolute value wins. An id whose item has left since is
@@ -190,6 +192,7 @@ def update(buffer: Buffer, id: ArrayLike, priority: ArrayLike) -> Buffer:
         id: `batch.id`, or some rows of it, under any leading axes. With a sharded buffer, keep
             each row of `[B]` ids in the part of the batch where it came: elsewhere it is stale.
         priority: Raw TD errors, one for each row of `id`: `[B]`.
+        mask: `[B]`, or one flag for all rows. Where it is false, nothing changes or is counted.
 
     Example:
         >>> buffer = jreplay.add(jreplay.init(0.0, 100, sampler=jreplay.Prioritized()), 7.0)
@@ -198,10 +201,10 @@ def update(buffer: Buffer, id: ArrayLike, priority: ArrayLike) -> Buffer:
         >>> print(jreplay.stats(buffer).max_priority)
         4.0
     """
-    return reprioritize(buffer, *check_update(buffer, id, priority))
+    return reprioritize(buffer, *check_update(buffer, id, priority, mask))
 
 
-def check_update(buffer: Buffer, id: Any, priority: Any) -> tuple[Any, Any]:
+def check_update(buffer: Buffer, id: Any, priority: Any, mask: Any) -> tuple[Any, Any, Any]:
     """Returns the arguments of `reprioritize`, or raises."""
     layout = check_buffer(buffer)
     if getattr(id, "dtype", None) != jnp.uint32 or id.shape[-1:] != (2,):
@@ -215,15 +218,23 @@ def check_update(buffer: Buffer, id: Any, priority: Any) -> tuple[Any, Any]:
         )
     if priority.ndim < 2:
         layout.share("The number of ids", priority.size)
-    return id, priority
+    if mask is not None:
+        mask = FLAG.check("mask", as_array("mask", mask))
+        if mask.shape not in ((), priority.shape):
+            raise ValueError(
+                f"mask must be one flag or have shape {priority.shape}, got {mask.shape}."
+            )
+    return id, priority, mask
 
 
 @jax.jit
-def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array) -> Buffer:
+def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) -> Buffer:
     """The compiled part of `update`."""
     if not priority.size:
         return buffer
     buffer._layout.check_whole("id or priority", (id, priority))
+    if mask is not None:  # No entry has an id of zeros.
+        id = id * mask.astype(bool).astype(id.dtype)[..., None]
     # Under several leading axes nothing tells which rows are whose, so every shard sees them all.
     shared = buffer._layout.mesh is not None and priority.ndim > 1
 

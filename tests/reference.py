@@ -229,7 +229,7 @@ class Reference:
             bases = {uid: place.priority + sampler.eps for uid, (_, place) in places.items()}
             mass = {uid: base**sampler.alpha if base else 0.0 for uid, base in bases.items()}
         elif isinstance(sampler, jreplay.Ranked):
-            keys = {uid: (-place.priority, s, place.slot) for uid, (s, place) in places.items()}
+            keys = {uid: (-place.priority, place.slot, s) for uid, (s, place) in places.items()}
             ranking = sorted(keys, key=keys.get)
             mass = {uid: rank**-sampler.alpha for rank, uid in enumerate(ranking, 1)}
         else:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -311,3 +312,13 @@ def test_a_call_without_a_buffer_is_refused():
 def test_a_program_that_cannot_be_read_does_not_pass(text):
     with pytest.raises(NotImplementedError, match="cannot be checked"):
         _hlo.follow(text, [0], {0: 100})
+
+
+def test_it_takes_the_jit_of_nnx():
+    def step(buffer, network):
+        return jreplay.add(buffer, network(jnp.ones(2)))
+
+    args = jreplay.init(jnp.zeros(2), 1000), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
+    with pytest.raises(AssertionError, match="not donated"):
+        jreplay.assert_in_place(nnx.jit(step), *args)

@@ -243,3 +243,24 @@ def test_counters_that_wrap_change_nothing(view):
     for start in (2**31 - 10, 2**32 - 10):
         old = with_leaves(young, **dict.fromkeys(names, start))
         jax.tree.map(np.testing.assert_array_equal, play(old), expected)
+
+
+def test_tied_ranks_favour_no_stream_much():
+    buffer = jreplay.init(0, 4000, streams=4, sampler=jreplay.Ranked())
+    buffer = jreplay.extend(buffer, np.zeros((1000, 4), int))
+    mass = np.arange(1, 4001).reshape(1000, 4) ** -0.7
+    shares = np.bincount(jreplay.sample(buffer, jax.random.key(0), 4000).stream) / 4000
+    np.testing.assert_allclose(shares, mass.sum(axis=0) / mass.sum(), atol=0.03)
+
+
+def test_a_masked_row_of_an_update_changes_nothing():
+    buffer = jreplay.init(0, 2, sampler=jreplay.Prioritized(alpha=1.0, eps=0.0))
+    buffer = jreplay.extend(buffer, np.arange(2))
+    batch = jreplay.sample(buffer, jax.random.key(0), 2)
+    for mask, chance in [(np.array([True, False]), 0.75), (False, 0.5)]:
+        updated = jreplay.update(buffer, batch.id, np.array([3.0, np.nan]), mask=mask)
+        after = jreplay.sample(updated, jax.random.key(0), 2)
+        assert after.probability[after.data == batch.data[0]][0] == chance
+        assert jreplay.stats(updated).stale_ids == jreplay.stats(updated).nonfinite_priorities == 0
+    with pytest.raises(ValueError, match=r"mask must be one flag or have shape \(2,\)"):
+        jreplay.update(buffer, batch.id, np.ones(2), mask=np.ones(3, bool))

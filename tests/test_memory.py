@@ -1,6 +1,8 @@
 """`Memory`: the pure functions, with the buffer and the key looked after."""
 
 import collections
+import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +67,7 @@ def test_update_resize_and_with_sampler():
     assert memory.contents().tolist() == [3, 4] and memory.is_full()
     assert set(memory.sample(8).probability.tolist()) == {0.25, 0.75}
     assert set(memory.sample(8, beta=0.0).weight.tolist()) == {1.0}
-    memory.with_sampler(jreplay.Uniform())
+    memory.set_sampler(jreplay.Uniform())
     assert set(memory.sample(8).probability.tolist()) == {0.5}
 
 
@@ -114,7 +116,7 @@ def test_arrays_may_be_reused_after_the_call():
 
 def test_an_empty_memory():
     memory = Memory(4)
-    memory.clear(), memory.truncate(), memory.resize(2), memory.with_sampler(EXACT)
+    memory.clear(), memory.truncate(), memory.resize(2), memory.set_sampler(EXACT)
     assert len(memory) == 0 and not memory.is_full() and "no example yet" in repr(memory)
     with pytest.raises(ValueError, match="empty"):
         memory.sample(8)
@@ -214,7 +216,7 @@ REFUSED = {
     "beta": lambda m: m.sample(8, beta=-1),
     "id": lambda m: m.update(np.arange(2), np.ones(2)),
     "capacity": lambda m: m.resize(0),
-    "sampler": lambda m: m.with_sampler(jreplay.Prioritized(alpha=-1)),
+    "sampler": lambda m: m.set_sampler(jreplay.Prioritized(alpha=-1)),
     "count": lambda m: m.pop(0),
     "add under jit": lambda m: jax.jit(m.add)(1),
     "sample under jit": lambda m: jax.jit(lambda: m.sample(8))(),
@@ -226,7 +228,7 @@ REFUSED = {
     "update under vmap": lambda m: jax.vmap(lambda p: m.update(np.ones(2, "u4"), p))(ONES),
     "sample under vmap": lambda m: jax.vmap(lambda beta: m.sample(8, beta=beta))(ONES),
     "with_sampler under vmap": lambda m: jax.vmap(
-        lambda alpha: m.with_sampler(jreplay.Prioritized(alpha=alpha))
+        lambda alpha: m.set_sampler(jreplay.Prioritized(alpha=alpha))
     )(ONES),
 }
 
@@ -344,3 +346,19 @@ def test_a_sharded_memory_loads_onto_other_devices(tmp_path):
     memory.save(tmp_path)
     batch = Memory.load(tmp_path, like=over(2)).sample(64)
     assert set(batch.data.tolist()) == {0, 1, 2, 3} and len(batch.data.devices()) == 2
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_goes_its_own_way(clone):
+    memory = jreplay.Memory(8)
+    memory.add(1.0)
+    other = clone(memory)
+    other.add(2.0)
+    assert (memory.contents().tolist(), other.contents().tolist()) == ([1], [1, 2])
+
+
+def test_a_first_list_of_items_is_not_read_as_one_item():
+    with pytest.raises(TypeError, match=r"got a list.*np\.stack"):
+        jreplay.Memory(8).extend([np.zeros(4)] * 3)

@@ -209,3 +209,17 @@ def test_repr_never_raises(shown):
     for leaf in jax.tree.leaves(shown):
         leaf.delete()
     assert "gamma=<deleted>" in repr(shown)
+
+
+def test_gradients_are_finite_at_the_edges():
+    step = jreplay.Step(obs=0, action=0, reward=2.0, next_obs=0, terminated=False, truncated=False)
+
+    def total(gamma, beta):
+        empty = jreplay.init(
+            step, 8, view=jreplay.Transitions(n=2, gamma=gamma), sampler=jreplay.Prioritized()
+        )
+        buffer, key = jreplay.add(jreplay.add(empty, step), step), jax.random.key(0)
+        nothing = jreplay.sample(empty, key, 2, beta=beta).weight.sum()
+        return jreplay.sample(buffer, key, 2).data.reward[0] + nothing
+
+    assert jax.jit(jax.grad(total, (0, 1)))(0.0, 0.5) == (2.0, 0.0)

@@ -25,6 +25,8 @@ _LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 class Learner(Node):
     """The state of a DQN: an immutable pytree that `dqn.init` makes.
 
+    What is inside the first three fields is up to Flax and Optax.
+
     Attributes:
         params: The online network's parameters.
         target_params: The target network's, in at least 32 bits.
@@ -258,8 +260,8 @@ def _update(
     stepped = _step(learner, grads)
     ready = (_verbs.size(buffer) >= min_size) & jnp.any(batch.valid)
     learner = jax.tree.map(lambda new, old: jnp.where(ready, new, old), stepped, learner)
-    # Ids of zeros are ignored. A `cond` around the write would copy the buffer under `vmap`.
-    buffer = _verbs.update(buffer, jnp.where(ready, batch.id, 0), errors)
+    # A `cond` around the write would copy the buffer under `vmap`.
+    buffer = _verbs.update(buffer, batch.id, errors, mask=ready)
     return learner, buffer, metrics.replace(learned=ready)
 
 

@@ -30,8 +30,8 @@ class Sampler(Setting):
         """Returns the sampler with its settings validated and in their stored dtypes."""
         raise NotImplementedError
 
-    def _empty(self, positions: int) -> Any:
-        """The index of a buffer with nothing to draw."""
+    def _empty(self, ring: Ring) -> Any:
+        """The index of a ring of this shape with nothing to draw."""
         return None
 
     def _refresh(
@@ -90,7 +90,8 @@ class WeightedSampler(Sampler):
         else:
             unit = peers.count / peers.sum(ring.size()).astype(jnp.float32)
         # The chance that gets weight 1 is divided first, so no power can overflow.
-        weight = (unit / chance) ** (self.beta if beta is None else beta)
+        ratio = jnp.where(valid, unit, 1) / jnp.where(valid, chance, 1)
+        weight = ratio ** (self.beta if beta is None else beta)
         return Draw(
             jnp.where(valid, position, NOWHERE), chance / peers.count, jnp.where(valid, weight, 0)
         )

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jreplay import _checks, _cpu
 from jreplay._indexing import take
 from jreplay._pytree import Node
+from jreplay._ring import Ring
 from jreplay._samplers.base import WeightedSampler
 from jreplay._samplers.tree import Tree, mass_of
 
@@ -49,9 +50,9 @@ class Prioritized(WeightedSampler):
     def _checked(self) -> Self:
         return super()._checked().replace(eps=_checks.real_number("eps", self.eps))
 
-    def _empty(self, positions: int) -> Masses:
-        minima = Tree.empty(positions, least=True) if self.normalize == "buffer" else None
-        return Masses(sums=Tree.empty(positions), minima=minima)
+    def _empty(self, ring: Ring) -> Masses:
+        minima = Tree.empty(ring.positions, least=True) if self.normalize == "buffer" else None
+        return Masses(sums=Tree.empty(ring.positions), minima=minima)
 
     def _refresh(
         self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None

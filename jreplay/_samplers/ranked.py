@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._indexing import NOWHERE, iota, take
-from jreplay._pytree import Node
+from jreplay._pytree import Node, static
+from jreplay._ring import Ring
 from jreplay._samplers.base import WeightedSampler
 from jreplay._samplers.order import Order
 from jreplay._samplers.tree import Tree, mass_of
@@ -16,14 +18,22 @@ class Ranking(Node):
 
     order: Order
     law: Tree
+    streams: int = static()
+    slots: int = static()
+
+
+def _transposed(index: jax.Array, rows: int, columns: int) -> jax.Array:
+    """The order counts slot by slot, not stream by stream: in ties, stream 0 would take it all."""
+    row, column = lax.div(index, jnp.int32(columns)), lax.rem(index, jnp.int32(columns))
+    return jnp.where(index == NOWHERE, NOWHERE, column * rows + row)
 
 
 class Ranked(WeightedSampler):
     """Draws position i in proportion to `rank[i] ** -alpha` (Schaul et al., 2016).
 
-    Rank 1 has the largest `|p|`. Ranks are exact at every step, and ties rank by place in the
-    buffer. Outliers and the scale of the errors do not matter, at several times the cost of
-    `Prioritized`.
+    Rank 1 has the largest `|p|`. Ranks are exact at every step. Ties rank by place within the
+    stream, and then by stream. Outliers and the scale of the errors do not matter, but a cycle
+    costs about ten times as much as with `Prioritized`.
 
     Args:
         alpha: How much ranks count; 0 is uniform. May be traced.
@@ -45,25 +55,27 @@ class Ranked(WeightedSampler):
     def _mass(self, rank: jax.Array) -> jax.Array:
         return mass_of(rank.astype(jnp.float32), -jnp.asarray(self.alpha), 1)
 
-    def _empty(self, positions: int) -> Ranking:
-        return Ranking(order=Order.empty(positions), law=Tree.empty(positions))
+    def _empty(self, ring: Ring) -> Ranking:
+        order, law = Order.empty(ring.positions), Tree.empty(ring.positions)
+        return Ranking(order=order, law=law, streams=ring.streams, slots=ring.slots)
 
     def _refresh(
         self, index: Ranking, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Ranking:
         present = jnp.bool_(True) if ready is None else ready
-        order = index.order.set(position, take(priority, position), present)
+        place = _transposed(position, index.streams, index.slots)
+        order = index.order.set(place, take(priority, position), present)
         if ready is None:
             return index.replace(order=order)
         # The law depends on the size alone, which K positions change by K at most.
         rank = jnp.minimum(index.order.size, order.size) + iota(len(position))
         mass = jnp.where(rank < order.size, self._mass(rank + 1), 0)
         law = index.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
-        return Ranking(order=order, law=law)
+        return index.replace(order=order, law=law)
 
     def _choose(self, index: Ranking, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         rank, chance = index.law.draw(key, size, self.stratified)
-        return index.order.at(rank), chance
+        return _transposed(index.order.at(rank), index.slots, index.streams), chance
 
     def _rarest(self, index: Ranking) -> jax.Array:
         return self._mass(jnp.maximum(index.order.size, 1)) / index.law.root

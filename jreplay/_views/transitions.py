@@ -67,7 +67,10 @@ def read_transition(
         last = cursor.moved(steps - 1)
         window, distance = cursor.span(0, n)
         rewards = tape.reward.read(window.only(distance < steps[:, None]).flat())
-        powers = gamma ** jnp.arange(n + 1, dtype=gamma.dtype)
+        # The gradient of `0 ** 0` is NaN, so the first power is written out.
+        powers = jnp.pad(
+            gamma ** jnp.arange(1, n + 1, dtype=gamma.dtype), (1, 0), constant_values=1
+        )
         reward = jax.tree.map(lambda leaf: _discounted_sum(leaf, powers[:n]), rewards)
         discount = powers[steps]
     continues = cursor.valid & ~has(tape.marks_at(last), TERMINATED)
