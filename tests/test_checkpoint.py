@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pytest
 
 import jreplay
 import jreplay.dqn
-from jreplay._checkpoint import verbs
+from jreplay._checkpoint import description, verbs
 
 STEP = jreplay.Step(
     obs=np.zeros(2),
@@ -191,6 +192,22 @@ def test_other_node_types_ask_for_like(tmp_path):
             jreplay.load(tmp_path, like=jax.eval_shape(lambda x=other: jreplay.init({"x": x}, 4)))
 
 
+def test_classes_may_be_renamed_but_static_enums_must_match():
+    def difference(*items):
+        buffers = (jax.eval_shape(lambda item=item: jreplay.init(item, 4)) for item in items)
+        return description.difference(*map(description.describe, buffers))
+
+    unit, renamed = (enum.Enum(name, ["m", "ft"]) for name in ("Unit", "Renamed"))
+    couple = collections.namedtuple("Couple", Pair._fields)
+    saved = Pair({unit.m: 1}, Length(2.0, unit.m))
+    assert difference(saved, couple({renamed.m: 1}, Length(2.0, renamed.m))) is None
+    assert "['ft']" in difference(saved, saved._replace(right=Length(2.0, unit.ft)))
+    assert "['ft']" in difference(saved, saved._replace(left={unit.ft: 1}))
+    assert "['right', 'left']" in difference(
+        saved, collections.namedtuple("Pair", ["right", "left"])(*saved)
+    )
+
+
 def small(example=STEP, capacity=8, **options):
     defaults = {"view": jreplay.Transitions(n=2), "sampler": jreplay.Prioritized()}
     return jreplay.init(example, capacity, **defaults | options)
@@ -251,6 +268,20 @@ def test_like_gives_the_device_but_no_value(filled, saved):
     assert all(leaf.devices() == {jax.devices()[2]} for leaf in jax.tree.leaves(loaded))
     assert jreplay.size(like) == 0
     assert not any(leaf.committed for leaf in jax.tree.leaves(jreplay.load(saved, like=make())))
+
+
+def stored(path, name):
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(next(path.glob("*/slots-0")))[name][0].tolist()
+
+
+def test_what_was_cleared_or_popped_is_not_written(filled, tmp_path):
+    queue, _ = jreplay.pop(jreplay.extend(jreplay.init(0, 4), np.arange(1, 7)), 1)
+    jreplay.save(tmp_path, queue)
+    assert stored(tmp_path, "item_0") == [5, 6, 0, 4]
+    step = STEP.replace(extras=jax.random.key(1), reward=9.0)
+    jreplay.save(tmp_path, jreplay.add(jreplay.clear(filled[0]), step, priority=1.0))
+    assert stored(tmp_path, "reward_0") == [0, 0, 0, 0, 9, 0, 0, 0]
 
 
 def test_wide_fields_need_x64(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jreplay
+from jreplay._checkpoint import folder
 
 MANIFEST = "jreplay-checkpoint.json"
 
@@ -182,6 +183,32 @@ def test_a_newer_version_is_refused(path):
     (path / MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
     with pytest.raises(ValueError, match=r"format version 2, which is newer.*Upgrade"):
         jreplay.load(path)
+    with pytest.raises(FileExistsError, match="version 2, from a newer jreplay"):
+        jreplay.save(path, buffer_of(1))
+    (path / MANIFEST).write_text(json.dumps(manifest))
+    assert seed_at(path) == 0
+
+
+@pytest.mark.parametrize("name", ["hidden=[64,64]", "a\\b"])
+def test_a_path_that_orbax_misreads_is_refused(name, path, tmp_path, monkeypatch):
+    moved = path.rename(tmp_path / name)
+    path.symlink_to(moved)
+    for spelling in (moved, path, moved / "buffer"):
+        with pytest.raises(ValueError, match="which Orbax misreads"):
+            jreplay.save(spelling, buffer_of(1))
+    # Without that check, reading back keeps the earlier checkpoint.
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Could not"):
+        patch.setattr(folder, "check_path", lambda path, **_: path)
+        jreplay.save(moved, buffer_of(1))
+    assert seed_at(moved.rename(tmp_path / "back")) == 0
+
+
+def test_what_the_system_puts_in_a_folder_does_not_block_a_save(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / ".DS_Store").touch()
+    jreplay.save(tmp_path, buffer_of(1))
+    assert seed_at(tmp_path) == 1
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def test_a_damaged_checkpoint_can_be_replaced_and_notes_in_it_stay(path):

@@ -1,6 +1,9 @@
 """Checkpoints of format version 1 must open for good. Never write the files in tests/data anew."""
 
+import dataclasses
+import hashlib
 import json
+import shutil
 import zlib
 from pathlib import Path
 
@@ -8,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 import jreplay
-from jreplay._checkpoint import verbs
+from jreplay._checkpoint import description, verbs
+from tests.test_checkpoint import assert_same
 
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1"
 
@@ -61,6 +66,119 @@ def test_a_memory_with_a_prioritized_reservoir():
     assert memory.is_full() and memory.stats().nonfinite_priorities == 1
     batch = memory.sample(64)
     np.testing.assert_allclose(batch.probability, batch.data[0] / n.sum(), rtol=1e-6)
+
+
+def test_a_stack_of_sharded_sequences():
+    """Two buffers, each with two streams of 8 slots on two devices, took steps t = 0 to 7.
+
+    With x = 100 * buffer + 10 * stream + t: obs x, next_obs x + 1, action x, reward t.
+    Step 2 terminated, with next_obs x + 0.5.
+    """
+    stack = jreplay.load(VERSION_1 / "sequences")
+    assert description.describe(stack) == manifest_of(VERSION_1 / "sequences")["buffer"]
+    batch = jax.jit(jax.vmap(lambda b: jreplay.sample(b, jax.random.key(0), 32)))(stack)
+    batch = jax.device_get(batch)
+    base = (np.array([[0], [100]]) + 10 * batch.stream)[..., None]
+    # Sequences(2, burn_in=1, stride=2, cross_episodes=True). Step 1 is gone, and step 7 waits.
+    t = batch.data.obs - base
+    assert set(base.ravel()) == {0, 10, 100, 110}
+    assert set(map(tuple, t.reshape(-1, 4))) == {(2.5, 3, 4, 5), (4, 5, 6, 7)}
+    t, is_step = t[..., :-1], t[..., :-1] != 2.5
+    np.testing.assert_array_equal(batch.data.mask, is_step)
+    np.testing.assert_array_equal(batch.data.first, t == 3)
+    np.testing.assert_array_equal(batch.data.reward, t * is_step)
+    np.testing.assert_array_equal(batch.data.action, (base + t) * is_step)
+    assert (batch.probability == 1 / 4).all()
+
+
+def described(example=0, **options):
+    return description.describe(jax.eval_shape(lambda: jreplay.init(example, 16, **options)))
+
+
+def test_the_stored_names_of_settings():
+    step = jreplay.Step(obs=0, action=0, reward=0, next_obs=0, terminated=False, truncated=False)
+    weighted = {"stratified": True, "normalize": "batch"}
+    window = {"burn_in": 0, "stride": 1, "cross_episodes": False, "time_major": False}
+    for role, setting, kind, static, numbers in [
+        ("view", jreplay.Items(), "Items", {}, []),
+        ("view", jreplay.Transitions(), "Transitions", {"n": 1, "stack": None}, ["gamma"]),
+        ("view", jreplay.Hindsight(3), "Hindsight", {"horizon": 3}, ["gamma"]),
+        ("view", jreplay.Sequences(2), "Sequences", {"length": 2, "stack": None} | window, []),
+        ("sampler", jreplay.Uniform(), "Uniform", {"replace": True}, []),
+        ("sampler", jreplay.Prioritized(), "Prioritized", weighted, ["alpha", "beta", "eps"]),
+        ("sampler", jreplay.Ranked(), "Ranked", weighted, ["alpha", "beta"]),
+    ]:
+        saved = described(step, **{role: setting})
+        assert saved[role] == {"type": kind} | static
+        assert sorted(description.arguments(setting, static=False)) == numbers
+        assert description.complete(saved) == saved
+    rules = jreplay.Overwrite(), jreplay.Reject(), jreplay.Reservoir(jax.random.key(0))
+    names = [description.complete(described(when_full=rule))["when_full"] for rule in rules]
+    assert names == ["Overwrite", "Reject", "Reservoir"]
+
+
+def test_the_stored_names_of_records():
+    transition = "obs action reward discount next_obs steps extras"
+    for kind, names in {
+        "Step": "obs action reward next_obs terminated truncated extras",
+        "Transition": transition,
+        "HindsightTransition": transition + " future_obs future_steps",
+        "Sequence": "obs action reward terminated truncated first mask extras",
+        "Batch": "data id stream probability weight valid",
+        "Stats": "size max_priority stale_ids nonfinite_priorities misfits rejected",
+    }.items():
+        record = getattr(jreplay, kind)
+        example = record(**{field.name: 0 for field in dataclasses.fields(record)})
+        node = description.complete(described(example))["item"]
+        # The order numbers the stored arrays.
+        assert (node["type"], [name for name, _ in node["children"]]) == (kind, names.split())
+
+
+def edited(folder, change):
+    """A copy of a checkpoint, as another release might have written it."""
+    path = shutil.copytree(VERSION_1 / "episodes", folder / "edited")
+    manifest = manifest_of(path)
+    del manifest["sha256"]
+    change(manifest)
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    manifest["sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    (path / "jreplay-checkpoint.json").write_text(json.dumps(manifest))
+    return path
+
+
+def test_arguments_and_counts_that_a_checkpoint_lacks_take_their_defaults(tmp_path):
+    def earlier(manifest):
+        del manifest["buffer"]["view"]["stack"], manifest["buffer"]["sampler"]["normalize"]
+        del manifest["scalars"]["sampler"]["beta"], manifest["scalars"]["ignored"]["rejected"]
+
+    path, buffer = edited(tmp_path, earlier), jreplay.load(VERSION_1 / "episodes")
+    for like in (None, buffer):
+        assert_same(jreplay.load(path, like=like), buffer)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("buffer", "view", "type"),
+        ("buffer", "sampler", "type"),
+        ("buffer", "sampler", "later"),
+        ("scalars", "view", "later"),
+        ("buffer", "when_full"),
+        ("buffer", "item", "type"),
+        ("buffer", "item", "children", -1, 0),
+        ("buffer", "item", "children", 0, 1, "children", 0, 1, "type"),
+        ("parts", "streams", "later"),
+    ],
+    ids=str,
+)
+def test_a_name_from_a_later_release_is_refused(place, tmp_path):
+    def later(node):
+        for key in place[:-1]:
+            node = node[key]
+        node[place[-1]] = "later"
+
+    with pytest.raises(ValueError, match=r"unknown .* 'later', so it needs a newer jreplay"):
+        jreplay.load(edited(tmp_path, later))
 
 
 def test_what_is_written_today_is_version_1(tmp_path, monkeypatch):

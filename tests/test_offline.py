@@ -177,9 +177,10 @@ def test_dict_observations():
     assert_holds(jreplay.from_arrays(nested()), nested())
 
 
-def test_npz(tmp_path):
+def test_npz(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     np.savez_compressed(tmp_path / "data.npz", **flattened(nested()))
-    assert_holds(jreplay.from_arrays(tmp_path / "data.npz"), nested())
+    assert_holds(jreplay.from_arrays("~/data.npz"), nested())
     with np.load(tmp_path / "data.npz") as file:
         assert_holds(jreplay.from_arrays(file), nested())
 
@@ -270,6 +271,8 @@ def test_only_a_reservoir_may_drop_steps():
         ({"actions": np.array(["left"] * 20)}, "actions must be an array or a number"),
         ({"actions": [{"a": 0}] * 20}, "actions must be an array or a number"),
         ({"actions": np.full(20, 2**40)}, "actions is stored as int32.*jax_enable_x64"),
+        ({"extras": (np.zeros(20),) * 20}, "extras is a tuple of arrays.* as a dict"),
+        ({"extras": {"a": ([0] * 20, [1] * 20)}}, "extras/a is a tuple of arrays"),
         ({"rewards": 1.0}, "rewards must have one row a step"),
         ({"rewards": {}}, "rewards holds no arrays"),
         ({"terminals": np.zeros((20, 2))}, r"terminals must have shape \[N\] or \[N, 1\]"),
@@ -305,7 +308,16 @@ def test_bad_files(tmp_path, h5py):
     np.savez(path, **columns() | {"observations": {"x": np.zeros(20)}})
     with pytest.raises(ValueError, match="observations cannot be read as an array"):
         jreplay.from_arrays(path)
-    path.write_bytes(path.read_bytes()[:300])
+    np.savez_compressed(path, **columns())
+    whole = path.read_bytes()
+    for at, message in [
+        (whole.index(b"observations.npy") + 36, "observations cannot be read.*decompressing"),
+        (whole.index(b"PK\x01\x02"), r"not a whole \.npz file"),  # The table of contents.
+    ]:
+        path.write_bytes(whole[:at] + b"\xff" + whole[at + 1 :])
+        with pytest.raises(ValueError, match=message):
+            jreplay.from_arrays(path)
+    path.write_bytes(whole[:300])
     with pytest.raises(ValueError, match=r"not a whole \.npz file"):
         jreplay.from_arrays(path)
     path.write_text("observations,actions\n0,1\n")

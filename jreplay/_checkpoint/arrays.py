@@ -1,24 +1,32 @@
 """A shard's state under the names of the stored form. Everything here is traced.
 
-This is the only file that knows both. When a private field changes, change the translation and
-leave the stored names and their meanings as they are.
+When a private field changes, change the translation and leave the stored names and their meanings
+as they are. `scalars.py`, `description.py` and `structure.py` translate the manifest's names.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay._indexing import iota, put, take
+from jreplay._indexing import NOWHERE, iota, put, take
 from jreplay._layout import Layout
 from jreplay._pytree import PyTree
+from jreplay._ring import wrap
 from jreplay._schema import Field, is_key
 from jreplay._shard import Shard
 from jreplay._stores.eviction import Overwrite, Reject, Reservoir, WhenFull
 
 Arrays = dict[str, Any]
+
+WHEN_FULL: dict[str, Callable[[], WhenFull]] = {
+    "Overwrite": Overwrite,
+    "Reject": Reject,
+    "Reservoir": lambda: Reservoir(key=jax.random.key(0)),  # The saved seeds replace its own.
+}
 
 # Each stored name, and the attributes that lead to it from a shard. No shard has them all.
 _PER_STREAM = {
@@ -65,11 +73,7 @@ def _present(shard: Shard, table: dict[str, str]) -> dict[str, str]:
 
 def blank(layout: Layout, scalars: Arrays, has_priorities: bool) -> Shard:
     """Returns an empty shard with the saved settings and statistics."""
-    rule: WhenFull = {
-        "Overwrite": Overwrite(),
-        "Reject": Reject(),
-        "Reservoir": Reservoir(key=jax.random.key(0)),
-    }[layout.when_full]
+    rule = WHEN_FULL[layout.when_full]()
     settings = scalars["view"]._checked(), scalars["sampler"]._checked(), rule
     fields, streams = layout.schema.tree(), layout.local_streams
     shard = Shard.empty(fields, streams, layout.slots, *settings, layout.peers)
@@ -96,6 +100,7 @@ def read_slots(shard: Shard, start: jax.Array, number: int) -> Arrays:
     """Returns arrays `[streams, number, ...]`: so many slots of every stream, from `start`."""
     row = _rows(shard, start, number)
     arrays = {name: take(_get(shard, p), row) for name, p in _present(shard, _PER_SLOT).items()}
+    row = jnp.where(_in_use(shard, start + iota(number)), row, NOWHERE)  # Which reads as zeros.
     for path, parts in _COLUMNS.items():
         if (columns := _get(shard, path)) is not None:
             names = _names(parts, columns.schema.tree())
@@ -126,6 +131,15 @@ def write_slots(shard: Shard, arrays: Arrays, start: jax.Array) -> Shard:
 def _rows(shard: Shard, start: jax.Array, number: int) -> jax.Array:
     ring = shard.store.ring
     return iota(ring.streams)[:, None] * ring.slots + start + iota(number)[None]
+
+
+def _in_use(shard: Shard, slot: jax.Array) -> jax.Array:
+    """Flags `[streams, len(slot)]`. The others may still hold what was cleared or popped."""
+    counters = {name: array[:, None] for name, array in read_streams(shard).items()}
+    slots = shard.store.ring.slots
+    if "rows" in counters:
+        return wrap(counters["newest_row"] - slot[None], slots) < counters["rows"]
+    return wrap(slot[None] - counters["oldest_slot"], slots) < counters["entries"]
 
 
 def _names(parts: tuple[str, ...], fields: PyTree) -> list[str]:

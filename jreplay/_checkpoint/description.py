@@ -9,7 +9,8 @@ import numpy as np
 
 from jreplay._buffer import Buffer
 from jreplay._checkpoint import structure
-from jreplay._checkpoint.structure import Json
+from jreplay._checkpoint.arrays import WHEN_FULL
+from jreplay._checkpoint.structure import Json, check_known
 from jreplay._layout import Layout
 from jreplay._pytree import Setting
 from jreplay._samplers.prioritized import Prioritized
@@ -49,8 +50,31 @@ def describe(buffer: Buffer) -> Json:
 
 def arguments(setting: Any, static: bool) -> Json:
     """Returns either the static arguments of a view or sampler, or those that are arrays."""
-    fields = (f for f in dataclasses.fields(setting) if bool(f.metadata.get("static")) == static)
-    return {field.name: getattr(setting, field.name) for field in fields}
+    return {field.name: getattr(setting, field.name) for field in _fields(setting, static)}
+
+
+def _fields(setting: Any, static: bool) -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(setting) if bool(f.metadata.get("static")) == static]
+
+
+def complete(saved: Json) -> Json:
+    """Returns the description as this release would write it, or refuses what it does not know."""
+    structure.check_nodes(saved["item"])
+    check_known("when_full", [saved["when_full"]], WHEN_FULL)
+    settings = {}
+    for role in ("view", "sampler"):
+        given = dict(saved[role])
+        kind = given.pop("type")
+        check_known(role, [kind], _SETTINGS)
+        settings[role] = {"type": kind} | with_defaults(kind, given, static=True)
+    return saved | settings
+
+
+def with_defaults(kind: str, saved: Json, static: bool) -> Json:
+    """Adds the arguments that a view or sampler has gained. A default must keep what it did."""
+    defaults = {field.name: field.default for field in _fields(_SETTINGS[kind], static)}
+    check_known(f"{kind} argument", saved, defaults)
+    return defaults | saved
 
 
 def rebuild_setting(saved: Json, numbers: Json) -> Setting:

@@ -26,9 +26,10 @@ MANIFEST = "jreplay-checkpoint.json"
 _FORMAT = "jreplay checkpoint"
 _DRAFT = MANIFEST + ".new"
 _DATA = re.compile(r"jreplay-data-[0-9a-f]{8}")
+_FROM_THE_SYSTEM = ("lost+found", ".DS_Store")
 
 
-def check_path(path: Any) -> Path:
+def check_path(path: Any, *, to_write: bool) -> Path:
     """Accepts a path of the file system, and makes it absolute as Orbax needs it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
@@ -39,7 +40,15 @@ def check_path(path: Any) -> Path:
         raise ValueError(
             f"path must name a folder on a local or mounted file system, got {text!r}."
         )
-    return Path(text).expanduser().resolve()
+    root = Path(text).expanduser().resolve()
+    # Orbax turns a backslash into a slash, and finds what it wrote with an unescaped glob.
+    for character in "\\[" if to_write else "\\":
+        if character in root.as_posix():
+            raise ValueError(
+                f'path must not contain "{character}", which Orbax misreads, but it leads to '
+                f"{root}. Rename that folder or choose another."
+            )
+    return root
 
 
 def damaged(root: Path, cause: str) -> ValueError:
@@ -67,8 +76,7 @@ def read_manifest(root: Path) -> Json:
         raise damaged(root, f"{MANIFEST} is cut short or is not JSON ({error})") from error
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise ValueError(f"{root} is damaged, or is not a jreplay checkpoint: see its {MANIFEST}.")
-    version = manifest.get("version")
-    if isinstance(version, int) and version > VERSION:
+    if version := _newer_version(manifest):
         raise ValueError(
             f"The checkpoint at {root} has format version {version}, which is newer than this "
             f"jreplay's {VERSION}. Upgrade jreplay."
@@ -76,6 +84,11 @@ def read_manifest(root: Path) -> Json:
     if manifest.pop("sha256", None) != _digest(manifest):
         raise damaged(root, f"{MANIFEST} does not match its checksum")
     return manifest
+
+
+def _newer_version(manifest: Any) -> int | None:
+    version = manifest.get("version") if isinstance(manifest, dict) else None
+    return version if isinstance(version, int) and version > VERSION else None
 
 
 def _digest(manifest: Json) -> str:
@@ -125,11 +138,17 @@ def saving(root: Path) -> Iterator[int]:
 
 def _check_ours(root: Path) -> None:
     """Accepts a checkpoint, even a damaged one, and a folder with nothing else in it."""
-    ours = {_DRAFT, *(path.name for path in _data_in(root))}
-    others = sorted(set(os.listdir(root)) - ours)
+    harmless = {_DRAFT, *_FROM_THE_SYSTEM, *(path.name for path in _data_in(root))}
+    others = sorted(set(os.listdir(root)) - harmless)
     if MANIFEST in others and (
         _data_in(root) or _FORMAT.encode() in (root / MANIFEST).read_bytes()
     ):
+        with contextlib.suppress(ValueError):
+            if version := _newer_version(json.loads((root / MANIFEST).read_bytes())):
+                raise FileExistsError(
+                    f"{root} has format version {version}, from a newer jreplay, and save will "
+                    "not replace it. Upgrade jreplay, or choose another path."
+                )
         return
     if others:
         raise FileExistsError(

@@ -56,6 +56,18 @@ def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placemen
     return arrays
 
 
+def write_and_verify(path: Path, arrays: Arrays, placement: Placement) -> Checksums:
+    """Also reads the arrays back: Orbax can report success for a part that it cannot load."""
+    checksums = write(path, arrays, placement)
+    try:
+        read(path, arrays, checksums, placement)
+    except ValueError as error:
+        raise OSError(
+            f"Could not read back {path}, so nothing was saved. Try another path."
+        ) from error
+    return checksums
+
+
 def _checkpointer(placement: Placement) -> Any:
     import orbax.checkpoint as ocp
 

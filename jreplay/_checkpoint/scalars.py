@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jreplay._checkpoint.description import arguments, rebuild_setting
+from jreplay._checkpoint.description import arguments, rebuild_setting, with_defaults
 from jreplay._checkpoint.placement import Placement
 from jreplay._checkpoint.structure import Json
 from jreplay._shard import COUNTERS, Shard
@@ -31,19 +31,25 @@ def rebuild(saved: Json, description: Json, placement: Placement) -> dict[str, A
     shape = placement.stacked + placement.layout.shard_axis
 
     def shared(value: Any, dtype: Any = np.float64) -> np.ndarray:
-        return np.repeat(np.array(value, dtype)[..., None], shards, axis=-1).reshape(shape)
+        return np.full((*placement.stacked, shards), np.array(value, dtype)[..., None]).reshape(
+            shape
+        )
 
-    def counts(value: Any) -> np.ndarray:
-        each = np.array(value, np.int64)
+    def setting(role: str) -> Any:
+        numbers = with_defaults(description[role]["type"], saved[role], static=False)
+        return rebuild_setting(description[role], {k: shared(v) for k, v in numbers.items()})
+
+    def counts(name: str) -> np.ndarray:
+        if name not in saved["ignored"]:  # An earlier release did not count it.
+            return np.zeros(shape, np.int32)
+        each = np.array(saved["ignored"][name], np.int64)
         if each.shape[-1] != shards:  # Only the total shows, so the first shard takes it all.
             each = each.sum(-1, keepdims=True) * (np.arange(shards) == 0)
         return np.minimum(each, np.iinfo(np.int32).max).astype(np.int32).reshape(shape)
 
-    settings = {
-        name: rebuild_setting(description[name], {k: shared(v) for k, v in saved[name].items()})
-        for name in ("view", "sampler")
-    }
-    return settings | {
+    return {
+        "view": setting("view"),
+        "sampler": setting("sampler"),
         "max_priority": shared(saved["max_priority"], np.float32),
-        "ignored": np.stack([counts(saved["ignored"][name]) for name in COUNTERS], axis=-1),
+        "ignored": np.stack([counts(name) for name in COUNTERS], axis=-1),
     }

@@ -1,7 +1,8 @@
 """The structure, shapes and dtypes of an item, as JSON and back."""
 
+import enum
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import fields as dataclass_fields
 from typing import Any, cast
 
@@ -23,6 +24,16 @@ _RECORDS = {
     "Stats": Stats,
 }
 _PLAIN = (str, int, float, bool, type(None))
+_NODES = ("none", "array", "flag", "key", "dict", "list", "tuple", "other", *_RECORDS)
+
+
+def check_known(kind: str, names: Iterable[str], known: Container[str]) -> None:
+    """Refuses a name that this release never writes. The manifest's checksum rules out damage."""
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"The checkpoint has the unknown {kind} {name!r}, so it needs a newer jreplay."
+            )
 
 
 def describe(node: PyTree) -> Json:
@@ -33,7 +44,7 @@ def describe(node: PyTree) -> Json:
         return _describe_field(node)
     kind = type(node)
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    named: list[Any] = [(jax.tree_util.keystr(path, simple=True), x) for path, x in children]
+    named: list[Any] = [(_child_name(path), x) for path, x in children]
     head: Json = {"type": kind.__name__}
     if kind is dict and all(map(_is_plain, node)):
         named = [(path[0].key, x) for path, x in children]
@@ -45,6 +56,11 @@ def describe(node: PyTree) -> Json:
         static = cast(Any, structure).node_data()[1]
         head = {"type": "other", "class": kind.__name__, "static": list(_plain_values(static))}
     return head | {"children": [[name, describe(child)] for name, child in named]}
+
+
+def _child_name(path: Any) -> str:
+    key = getattr(path[0], "key", None)
+    return str(key.name) if isinstance(key, enum.Enum) else jax.tree_util.keystr(path, simple=True)
 
 
 def _describe_field(field: Field) -> Json:
@@ -64,12 +80,25 @@ def _is_plain(key: Any) -> bool:
 
 
 def _plain_values(static: Any) -> Iterator[Any]:
-    """The strings and numbers in a node's static data. Other objects have no lasting name."""
+    """The strings, numbers and enum names in static data. Other objects have no lasting name."""
     if isinstance(static, tuple | list):
         for part in static:
             yield from _plain_values(part)
+    elif isinstance(static, enum.Enum):
+        yield static.name
     elif static is not None and type(static) in _PLAIN:
         yield static
+
+
+def check_nodes(node: Json) -> None:
+    """Refuses the types of node, and the fields of records, that a later release has added."""
+    kind, children = node["type"], node.get("children", ())
+    check_known("type of item", [kind], _NODES)
+    if kind in _RECORDS:
+        fields = [field.name for field in dataclass_fields(cast(Any, _RECORDS[kind]))]
+        check_known(f"{kind} field", (key for key, _ in children), fields)
+    for _, child in children:
+        check_nodes(child)
 
 
 def rebuild(node: Json, name: str = "item") -> PyTree:
@@ -119,8 +148,9 @@ def arrays_in(node: Json, name: str = "item") -> Iterator[tuple[str, Json]]:
 
 
 def _outline(node: Json) -> str:
+    """Leaves out the name of a class: renaming one must not strand its checkpoints."""
     keys = [key for key, _ in node.get("children", ())]
-    return json.dumps(node | {"children": keys}, sort_keys=True)
+    return json.dumps(node | {"children": keys, "class": None}, sort_keys=True)
 
 
 def _step(node: Json, key: Any) -> str:

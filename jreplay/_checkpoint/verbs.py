@@ -17,7 +17,7 @@ from jreplay._buffer import Buffer
 from jreplay._checkpoint import arrays, description, folder, parts, scalars
 from jreplay._checkpoint.arrays import Arrays
 from jreplay._checkpoint.placement import Placement
-from jreplay._checkpoint.structure import Json
+from jreplay._checkpoint.structure import Json, check_known
 from jreplay._shard import Shard
 
 # A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
@@ -32,7 +32,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
     call this with the same path.
 
     Args:
-        path: The folder. It is created if need be.
+        path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
         buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`.
 
     Example:
@@ -72,7 +72,7 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
 
 def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
     """Saves a buffer, and what a `Memory` knows besides."""
-    root = folder.check_path(path)
+    root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
     placement = Placement.of(buffer)
     if placement.processes != jax.process_count():
@@ -90,28 +90,30 @@ def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
         }
         token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
         data = folder.data_folder(root, token)
-        checksums = {
-            name: parts.write(data / name, _extract(placement, number, shard, start), placement)
-            for name, start, number in _plan(placement.layout.slots, width)
-        }
+        checksums = {}
+        for name, start, number in _plan(placement.layout.slots, width):
+            put = parts.write if number else parts.write_and_verify  # That part is tiny.
+            checksums[name] = put(data / name, _extract(placement, number, shard, start), placement)
         _in_first_process(root, lambda: folder.commit(data, content | {"parts": checksums}))
 
 
 def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, Json | None]:
     """Returns a buffer, and what its `Memory` knew besides."""
-    root = folder.check_path(path)
+    root = folder.check_path(path, to_write=False)
     if like is not None:
         _checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
     if _checks.is_traced(jax.device_put(0)):
         raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
     with jax.set_mesh(None), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
-        saved, memory, checksums = manifest["buffer"], manifest["memory"], manifest["parts"]
+        saved = description.complete(manifest["buffer"])
+        memory, checksums = manifest["memory"], manifest["parts"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
         known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
         shard = _blank(placement, "priority" in checksums["slots-0"], known)
         for name, start, number in _plan(saved["slots"], manifest["slots_per_part"]):
             expected = _extract.eval_shape(placement, number, shard, start)
+            check_known("array", checksums[name], expected)
             part = parts.read(root / manifest["data"] / name, expected, checksums[name], placement)
             # Waiting keeps the next part from being read while this one is still held.
             shard = jax.block_until_ready(_insert(placement, number, shard, part, start))

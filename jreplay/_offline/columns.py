@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import os
 import re
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +24,16 @@ _OPTIONAL = {
     "next_observations": re.compile(r"next_?(obs|observations?|states?)", re.IGNORECASE),
     "extras": re.compile(r"extra", re.IGNORECASE),
 }
+# What a damaged .npz raises, depending on the layer that meets the damage.
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +60,7 @@ def opened(source: Any) -> Iterator[Mapping[str, Any]]:
             f"got a {type(source).__name__}."
         )
     else:
-        with _open(os.fspath(source)) as file:
+        with _open(os.path.expanduser(source)) as file:
             yield file
 
 
@@ -56,8 +68,10 @@ def _open(path: str) -> Any:
     with open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
     if is_zip:
-        if not zipfile.is_zipfile(path):
-            raise ValueError(f"{path} is not a whole .npz file. Write or copy it again.")
+        try:
+            zipfile.ZipFile(path).close()
+        except _DAMAGE:
+            raise ValueError(f"{path} is not a whole .npz file. Write or copy it again.") from None
         return np.load(path)
     try:
         import h5py
@@ -118,12 +132,17 @@ def _find(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
         return {k: _find(source, f"{key}/{k}", f"{name}/{k}") for k in keys}
     try:
         value = source[key]
-    except (ValueError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise ValueError(f"{name} cannot be read as an array of numbers: {error}") from None
     if isinstance(value, Mapping):
         if not value:
             raise ValueError(f"{name} holds no arrays.")
         return {k: _find(value, k, f"{name}/{k}") for k in value}
+    if isinstance(value, tuple) and any(isinstance(x, list | tuple) or np.ndim(x) for x in value):
+        raise TypeError(
+            f"{name} is a tuple of arrays, which could be columns or rows. Pass several columns "
+            "as a dict, and rows as a list or one array."
+        )
     if isinstance(value, jax.Array) or not isinstance(getattr(value, "dtype", None), np.dtype):
         value = np.asarray(as_array(name, value))
     if not value.shape:
