@@ -9,7 +9,7 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,27 @@ from jreplay import dqn
 jax.config.update("jax_num_cpu_devices", 4)
 # Most of the suite's time is compilation. This spares LLVM's share; XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+# These compile many programs, and need nothing that the newest JAX lacks.
+HEAVY = re.compile(
+    r"test_(properties|sharding|checkpoint|compilation|laws|in_place|order|reservoir|benchmarks"
+    r"|atari|r2d2|gymnasium_dqn|cliffwalk|her|vdn)"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(0, 1), help="run half of the heavy tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """CI gives each version of JAX one half, so that both fit its time."""
+    if (half := config.getoption("half")) is None:
+        return
+    heavy = [item for item in items if HEAVY.match(item.path.name)]
+    # The parity of the bits does not fall in step with the parameters, as that of the index would.
+    others = {item for index, item in enumerate(heavy) if index.bit_count() % 2 != half}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(autouse=True)

@@ -27,11 +27,6 @@ from jreplay._views.base import View
 from jreplay._views.items import Items
 
 
-class _Unknown:
-    def __repr__(self) -> str:
-        return "?"
-
-
 class Buffer(Node):
     """A replay buffer: an immutable pytree that `init` makes. Its fields are private.
 
@@ -51,10 +46,9 @@ class Buffer(Node):
         return shape[: len(shape) - len(self._layout.shard_axis)]
 
     def _shown(self, setting: Any) -> Any:
-        """Every shard has the same settings. Those donated or on other hosts cannot be read."""
-        if _is_on_hand(setting):
-            return setting if self._layout.mesh is None else np.asarray(setting)[..., 0]
-        return setting if _checks.is_traced(setting) else _Unknown()
+        """Every shard has the same settings."""
+        is_sharded = self._layout.mesh is not None and _is_on_hand(setting)
+        return np.asarray(setting)[..., 0] if is_sharded else setting
 
     def __repr__(self) -> str:
         layout, leaves = self._layout, jax.tree.leaves(self)

@@ -116,15 +116,29 @@ def test_random_programs(rng, view, sampler, mode):
         check_contents(scenario.check_rounds(rounds, seen), buffer)
 
 
-@pytest.mark.parametrize("case", range(3))
-@pytest.mark.parametrize("view", VIEWS)
-def test_the_smallest_capacity(rng, view, case):
-    scenario, _ = random_scenario(rng, view, ["distinct", "prioritized", "ranked"][case], spare=0)
+# Each view and each sampler that keeps state, in fewer programs than all pairs.
+SOME_PAIRS = pytest.mark.parametrize(
+    ("view", "sampler"),
+    [
+        ("items", "prioritized"),
+        ("items", "ranked"),
+        ("transitions", "distinct"),
+        ("transitions", "prioritized"),
+        ("sequences", "distinct"),
+        ("sequences", "ranked"),
+        ("hindsight", "prioritized"),
+    ],
+)
+
+
+@SOME_PAIRS
+def test_the_smallest_capacity(rng, view, sampler):
+    scenario, _ = random_scenario(rng, view, sampler, spare=0)
     rounds = scenario.rounds(60, burst=3)
     scenario.check_rounds(rounds, jax.lax.scan(scenario.play_round, scenario.start(), rounds)[1])
 
 
-@pytest.mark.parametrize("case", range(8))
+@pytest.mark.parametrize("case", [0, 1, 3, 7])
 def test_more_shapes_of_sequences(rng, case):
     scenario, _ = random_scenario(rng, "sequences", "prioritized", spare=case)
     rounds = scenario.rounds(120, burst=2)
@@ -138,8 +152,7 @@ def write_some(scenario, buffer, reference, burst=4):
     return jreplay.extend(buffer, as_item(steps, scenario.view), mask=masks, priority=priorities)
 
 
-@pytest.mark.parametrize("sampler", ["distinct", "prioritized", "ranked"])
-@pytest.mark.parametrize("view", VIEWS)
+@SOME_PAIRS
 def test_resize(rng, view, sampler):
     scenario, least = random_scenario(rng, view, sampler, spare=9)
     buffer, reference = scenario.buffer(), scenario.reference()

@@ -40,7 +40,7 @@ def test_bad_options_are_named(monkeypatch, capsys, args):
 
 @pytest.mark.parametrize("name", example.SETTINGS)
 def test_every_environment_fits_the_agent(name):
-    start, step, evaluate = example.make_agent(name, jreplay.Ranked(), example.SETTINGS[name])
+    start, step, evaluate = example.make_agent(name, jreplay.Uniform(), example.SETTINGS[name])
     carry = jax.eval_shape(start, KEY)
     (learner, *_), _ = jax.eval_shape(lambda c: jax.lax.scan(step, c, np.arange(2)), carry)
     assert jax.eval_shape(evaluate, learner, KEY).shape == ()
