@@ -26,6 +26,10 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
+            # The records become dataclasses on import, so their signatures must be inspected.
+            force_inspection: true
+            members: false
+            merge_init_into_class: true
 nav:
   - index.md
   - Using it:

@@ -30,7 +30,7 @@ from jreplay._views.items import Items
 class Buffer(Node):
     """A replay buffer: an immutable pytree that `init` makes. Its fields are private.
 
-    Example:
+    Examples:
         >>> jreplay.add(jreplay.init(jnp.zeros(4), 1000, streams=2), jnp.ones((2, 4)))
         Buffer(size=2, capacity=1000, streams=(2,), view=Items(), sampler=Uniform(replace=True),
                when_full=Overwrite, 16.1 kB)
@@ -142,7 +142,7 @@ def init(
         sharding: Splits the first stream axis over devices, as in
             `NamedSharding(mesh, PartitionSpec("data"))`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(
         ...     step, 100_000, streams=16,
         ...     view=jreplay.Transitions(n=3, gamma=0.99), sampler=jreplay.Prioritized(),

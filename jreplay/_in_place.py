@@ -80,7 +80,7 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
         ValueError: No argument holds a buffer.
         NotImplementedError: The backend's compiled program cannot be read.
 
-    Example:
+    Examples:
         >>> buffer, item = jreplay.init(jnp.zeros(4), 1000), jnp.ones(4)
         >>> jreplay.assert_in_place(jax.jit(jreplay.add, donate_argnums=0), buffer, item)
         >>> jreplay.assert_in_place(jax.jit(jreplay.add), buffer, item)  # doctest: +ELLIPSIS

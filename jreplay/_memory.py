@@ -61,7 +61,7 @@ class Memory:
         when_full: As in `init`.
         sharding: As in `init`.
 
-    Example:
+    Examples:
         >>> memory = jreplay.Memory(1000, sampler=jreplay.Prioritized())
         >>> for i in range(10):
         ...     memory.add({"obs": np.full(4, i, np.float32), "action": i})
@@ -145,7 +145,7 @@ class Memory:
                 that grows need not match.
             device: As in `Memory`. By default that of `like`.
 
-        Example:
+        Examples:
             >>> import tempfile
             >>> memory = jreplay.Memory(None)
             >>> memory.extend(np.arange(100))

@@ -20,7 +20,7 @@ class Step(Node):
         truncated: The episode was cut short, as by a time limit. One flag a stream.
         extras: Anything else that belongs to `obs`, such as a recurrent state.
 
-    Example:
+    Examples:
         >>> step = jreplay.Step(
         ...     obs=jnp.zeros(4), action=0, reward=1.0, next_obs=jnp.ones(4),
         ...     terminated=False, truncated=False,
@@ -50,7 +50,7 @@ class Transition(Node):
         steps: `int32[B]`, the length of the window: `n`, or less at an episode's end.
         extras: `[B, ...]`, of the window's first step.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=2, gamma=0.5))
         >>> buffer = jreplay.add(jreplay.add(buffer, step), step)
         >>> transition = jreplay.sample(buffer, key, 1).data
@@ -74,7 +74,7 @@ class HindsightTransition(Transition):
         future_obs: `[B, ...]`, shaped like `obs`.
         future_steps: `int32[B]`, the steps from `obs` to `future_obs`; 1 means `next_obs`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Hindsight(10)), step)
         >>> print(jreplay.sample(buffer, key, 1).data.future_steps)
         [1]
@@ -98,7 +98,7 @@ class Sequence(Node):
         mask: `bool[B, T]`, true for real steps, those of the burn-in included.
         extras: `[B, T, ...]`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(3))
         >>> buffer = jreplay.add(buffer, step.replace(terminated=True))
         >>> window = jreplay.sample(buffer, key, 1).data
@@ -127,7 +127,7 @@ class Batch(Node):
         weight: `float32[B]`, the importance weight: multiply each row's loss by it.
         valid: `bool[B]`, false where there was nothing to draw. Weight and probability are 0 there.
 
-    Example:
+    Examples:
         >>> batch = jreplay.sample(jreplay.init(0.0, 10), key, 2)
         >>> print(batch.valid, batch.weight)
         [False False] [0. 0.]
@@ -152,7 +152,7 @@ class Stats(Node):
         misfits: `int32[]`, traced integers that did not fit their field and were cast.
         rejected: `int32[]`, items that a full `Reject` buffer refused.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0.0, 10, sampler=jreplay.Prioritized())
         >>> buffer = jreplay.add(buffer, 1.0, priority=jnp.nan)
         >>> print(jreplay.stats(buffer).nonfinite_priorities)

@@ -55,7 +55,7 @@ def add(
         priority: `[*streams]`, raw TD errors. The default, which also replaces NaN and infinity, is
             the largest of 1 and all priorities accepted since `init` or `clear`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0.0, 100, streams=3)
         >>> buffer = jreplay.add(buffer, jnp.ones(3), mask=jnp.array([True, False, True]))
         >>> print(jreplay.size(buffer))
@@ -79,7 +79,7 @@ def extend(
         mask: `[T, *streams]`, as in `add`.
         priority: `[T, *streams]`, as in `add`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.extend(jreplay.init(0.0, 100, streams=3), jnp.ones((20, 3)))
         >>> print(jreplay.size(buffer))
         60
@@ -148,7 +148,7 @@ def sample(
     Returns:
         A `Batch` with leaves `[B, ...]`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(0.0, 100), 7.0)
         >>> print(jreplay.sample(buffer, key, 3).data)
         [7. 7. 7.]
@@ -194,7 +194,7 @@ def update(
         priority: Raw TD errors, one for each row of `id`: `[B]`.
         mask: `[B]`, or one flag for all rows. Where it is false, nothing changes or is counted.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(0.0, 100, sampler=jreplay.Prioritized()), 7.0)
         >>> batch = jreplay.sample(buffer, key, 2)
         >>> buffer = jreplay.update(buffer, batch.id, jnp.array([0.5, -4.0]))
@@ -256,7 +256,7 @@ def _ask(buffer: Buffer, method: Callable[[Shard], Any]) -> Any:
 def size(buffer: Buffer) -> jax.Array:
     """Returns `int32[]`: how many positions can be drawn now.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions(n=2)), step)
         >>> print(jreplay.size(buffer), jreplay.size(jreplay.add(buffer, step)))
         0 1
@@ -268,7 +268,7 @@ def size(buffer: Buffer) -> jax.Array:
 def is_full(buffer: Buffer) -> jax.Array:
     """Returns `bool[]`: whether every stream has filled its share of the capacity.
 
-    Example:
+    Examples:
         >>> print(jreplay.is_full(jreplay.extend(jreplay.init(0, 3), jnp.arange(3))))
         True
     """
@@ -279,7 +279,7 @@ def is_full(buffer: Buffer) -> jax.Array:
 def stats(buffer: Buffer) -> Stats:
     """Returns the size, the default priority, and counts of all that was ignored, as scalars.
 
-    Example:
+    Examples:
         >>> print(jreplay.stats(jreplay.init(0, 3)).stale_ids)
         0
     """
@@ -290,7 +290,7 @@ def stats(buffer: Buffer) -> Stats:
 def space(buffer: Buffer) -> jax.Array:
     """Returns `int32[*streams]`: the places that each stream has left before it is full.
 
-    Example:
+    Examples:
         >>> print(jreplay.space(jreplay.add(jreplay.init(0, 6, streams=2), jnp.arange(2))))
         [2 2]
     """
@@ -308,7 +308,7 @@ def _space(buffer: Buffer) -> jax.Array:
 def clear(buffer: Buffer) -> Buffer:
     """Returns the buffer emptied. Earlier ids become stale, and the default priority is 1 again.
 
-    Example:
+    Examples:
         >>> print(jreplay.size(jreplay.clear(jreplay.add(jreplay.init(0, 3), 1))))
         0
     """
@@ -330,7 +330,7 @@ def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
         buffer: The buffer.
         mask: `[*streams]`, the streams to end. All by default.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions(n=3)), step)
         >>> print(jreplay.size(buffer), jreplay.size(jreplay.truncate(buffer)))
         0 1
@@ -358,7 +358,7 @@ def resize(buffer: Buffer, capacity: int | float) -> Buffer:
         buffer: The buffer.
         capacity: As in `init`. Static.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
         >>> print(jreplay.contents(jreplay.resize(buffer, 2)))
         [3 4]
@@ -381,7 +381,7 @@ def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
     Changing to `Uniform` is free under `jit`. The others go over all priorities once, so change
     `alpha` now and then, not at every step. Items stored under `Uniform` get the default priority.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0, 10, sampler=jreplay.Prioritized())
         >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, 9.0]))
         >>> uniform = jreplay.with_sampler(buffer, jreplay.Uniform())
@@ -408,7 +408,7 @@ def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
         The buffer without them, and a `Batch` of `streams * count` rows: stream by stream, oldest
         first. Where a stream had too few, the rows are not `valid`.
 
-    Example:
+    Examples:
         >>> queue = jreplay.extend(jreplay.init(0, 5, when_full=jreplay.Reject()), jnp.arange(1, 3))
         >>> queue, batch = jreplay.pop(queue, 3)
         >>> print(batch.data, batch.valid)
@@ -431,7 +431,7 @@ def contents(buffer: Buffer) -> PyTree:
     `Step`s, including those that cannot be drawn yet. N depends on the data, so this runs on the
     host, outside `jit`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10, streams=2), jnp.array([[1, 10], [2, 20]]))
         >>> print(jreplay.contents(buffer))
         [ 1  2 10 20]

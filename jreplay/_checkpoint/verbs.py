@@ -35,7 +35,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
         path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
         buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as path:
         ...     jreplay.save(path, jreplay.extend(jreplay.init(0, 10), jnp.arange(3)))
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
         OSError: There is no checkpoint, or it cannot be opened.
         ValueError: It is damaged, comes from a newer release, or does not match `like`.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> like = jax.eval_shape(lambda: jreplay.init(0, 10))
         >>> with tempfile.TemporaryDirectory() as path:

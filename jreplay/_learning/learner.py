@@ -33,7 +33,7 @@ class Learner(Node):
         opt_state: The optimizer's state.
         updates: `int32[]`, the optimizer steps taken, which stops at `2**31 - 1`.
 
-    Example:
+    Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> learner.params["kernel"].shape
         (4, 2)
@@ -67,7 +67,7 @@ class Metrics(Node):
         grad_norm: The gradient's global norm, before the optimizer.
         learned: False while the buffer was too small, and nothing changed.
 
-    Example:
+    Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> empty = jreplay.init(step, 100, view=jreplay.Transitions())
         >>> print(dqn.update(learner, empty, key, 32)[2].learned)
@@ -104,7 +104,7 @@ def init(
             The default is 0.005.
         target_period: In place of `tau`: copy the online network every so many updates.
 
-    Example:
+    Examples:
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
         Learner(10 parameters, double=True, loss='huber')
     """
@@ -152,7 +152,7 @@ def _check_learner(learner: Learner) -> None:
 def q_values(learner: Learner, obs: PyTree) -> jax.Array:
     """Returns the online network's values `[B, actions]` for observations `[B, ...]`.
 
-    Example:
+    Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> dqn.q_values(learner, jnp.zeros((16, 4))).shape
         (16, 2)
@@ -169,7 +169,7 @@ def _q_values(learner: Learner, obs: PyTree) -> jax.Array:
 def network(learner: Learner) -> Any:
     """Returns a copy of the online network: an NNX module, or the variables of a Linen one.
 
-    Example:
+    Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> dqn.network(learner)(jnp.zeros(4)).shape
         (2,)
@@ -207,7 +207,7 @@ def update(
     Returns:
         The new learner, the new buffer and `Metrics`.
 
-    Example:
+    Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions()), step)
         >>> learner, buffer, metrics = dqn.update(learner, buffer, key, 32, min_size=1)

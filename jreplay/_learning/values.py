@@ -22,7 +22,7 @@ def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Arra
     Returns:
         `int32[...]`.
 
-    Example:
+    Examples:
         >>> print(dqn.epsilon_greedy(key, jnp.array([[0.0, 1.0], [5.0, 1.0]]), 0.0))
         [1 0]
     """
@@ -107,7 +107,7 @@ def q_targets(
         `[B, actions]`, in float32 or wider. An action out of range is refused or, when it is
         traced, gives a row of NaN.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(step, 10, view=jreplay.Transitions(gamma=0.5))
         >>> data = jreplay.sample(jreplay.add(buffer, step), key, 1).data
         >>> print(dqn.q_targets(jnp.array([[7.0, 8.0]]), data, jnp.array([[2.0, 4.0]])))

@@ -37,7 +37,7 @@ def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_opti
             enough; a smaller one is refused, except for a `Reservoir`. Each of the `streams`, by
             default one a shard, gets whole episodes.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.from_arrays({
         ...     "observations": [0.0, 1.0, 10.0], "next_observations": [1.0, 2.0, 11.0],
         ...     "actions": [0, 1, 0], "rewards": [0.0, 0.0, 1.0],

@@ -23,7 +23,7 @@ def from_minari(dataset: Any, **init_options: Any) -> Buffer:
         dataset: A `minari.MinariDataset`, whole, filtered or split, whose spaces hold numbers.
         **init_options: As in `from_arrays`.
 
-    Example:
+    Examples:
         >>> import minari  # doctest: +SKIP
         >>> dataset = minari.load_dataset("cartpole/random-v0")  # doctest: +SKIP
         >>> buffer = jreplay.from_minari(dataset, view=jreplay.Transitions(n=3))  # doctest: +SKIP

@@ -36,7 +36,7 @@ class Prioritized(WeightedSampler):
         normalize: Divide the weights by the largest in the `"batch"`, by the largest in the
             `"buffer"`, or by nothing (`"none"`).
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0, 10, sampler=jreplay.Prioritized(alpha=1.0, eps=0.0))
         >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, -3.0]))
         >>> print(jnp.sort(jreplay.sample(buffer, key, 4).probability))

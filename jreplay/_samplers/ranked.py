@@ -42,7 +42,7 @@ class Ranked(WeightedSampler):
         stratified: As in `Prioritized`.
         normalize: As in `Prioritized`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0, 10, sampler=jreplay.Ranked(alpha=1.0))
         >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, 1e9]))
         >>> print(jnp.sort(jreplay.sample(buffer, key, 3).data))

@@ -23,7 +23,7 @@ class Uniform(Sampler):
         replace: If false, a batch holds distinct positions, every subset equally likely. Rows
             beyond the buffer's size are not valid.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0, 10, sampler=jreplay.Uniform(replace=False))
         >>> batch = jreplay.sample(jreplay.extend(buffer, jnp.arange(3)), key, 4)
         >>> print(jnp.sort(batch.data[batch.valid]))

@@ -57,7 +57,7 @@ class WhenFull(Setting):
 class Overwrite(WhenFull):
     """A full stream drops its oldest item for each new one. The default.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 3), jnp.arange(5))
         >>> print(jreplay.contents(buffer))
         [2 3 4]
@@ -72,7 +72,7 @@ class Reject(WhenFull):
 
     Needs the `Items` view.
 
-    Example:
+    Examples:
         >>> queue = jreplay.extend(jreplay.init(0, 3, when_full=jreplay.Reject()), jnp.arange(5))
         >>> print(jreplay.contents(queue), jreplay.stats(queue).rejected)
         [0 1 2] 2
@@ -90,7 +90,7 @@ class Reservoir(WhenFull):
     Args:
         key: The PRNG key that decides which items stay.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(0, 100, when_full=jreplay.Reservoir(key))
         >>> buffer = jreplay.extend(buffer, jnp.arange(10_000))
         >>> print(4000 < jreplay.contents(buffer).mean() < 6000)

@@ -26,7 +26,7 @@ class Hindsight(EpisodeView):
         horizon: The most steps from `obs` to `future_obs`.
         gamma: The discount, from 0 to 1. May be traced.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Hindsight(10)), step)
         >>> data = jreplay.sample(buffer, key, 1).data
         >>> reached = jnp.all(data.next_obs == data.future_obs, axis=-1)

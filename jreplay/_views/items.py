@@ -12,7 +12,7 @@ from jreplay._views.base import View
 class Items(View):
     """Stores any pytree and gives it back as it was, with leaves `[B, ...]`. The default view.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init({"x": jnp.zeros(3)}, 100, view=jreplay.Items())
         >>> buffer = jreplay.add(buffer, {"x": jnp.ones(3)})
         >>> jreplay.sample(buffer, key, 8).data["x"].shape

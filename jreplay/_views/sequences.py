@@ -32,7 +32,7 @@ class Sequences(EpisodeView):
         stack: If set, each observation comes with the frames before it, as in `Transitions`.
         time_major: Return `data` as `[T, B, ...]`. The rest of the `Batch` still leads with `[B]`.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
         >>> buffer = jreplay.add(jreplay.add(buffer, step), step)
         >>> window = jreplay.sample(buffer, key, 1).data
@@ -112,7 +112,7 @@ def sequence_priority(
     Returns:
         `float32[B]`, for `update`.
 
-    Example:
+    Examples:
         >>> errors, mask = jnp.array([[1.0, -3.0, 9.0]]), jnp.array([[True, True, False]])
         >>> print(jreplay.sequence_priority(errors, mask, eta=0.5))
         [2.5]

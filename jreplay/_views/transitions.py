@@ -27,7 +27,7 @@ class Transitions(EpisodeView):
         stack: If set, observations come as `[B, stack, ...]`: the oldest frame first, and zeros
             before the episode's start. Add single frames; each is stored once.
 
-    Example:
+    Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=3, gamma=0.5, stack=2))
         >>> buffer = jreplay.add(buffer, step.replace(truncated=True))
         >>> transition = jreplay.sample(buffer, key, 1).data
