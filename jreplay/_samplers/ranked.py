@@ -33,7 +33,7 @@ class Ranked(WeightedSampler):
 
     Rank 1 has the largest `|p|`. Ranks are exact at every step. Ties rank by place within the
     stream, and then by stream. Outliers and the scale of the errors do not matter, but a cycle
-    costs about ten times as much as with `Prioritized`.
+    costs 6 to 20 times as much as with `Prioritized`.
 
     Args:
         alpha: How much ranks count; 0 is uniform. May be traced.
