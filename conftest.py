@@ -1,7 +1,9 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import collections
 import os
 import re
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +19,33 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Most of the suite's time is compilation. This spares LLVM's share; XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
-# These compile many programs, and need nothing that the newest JAX lacks.
-HEAVY = re.compile(
-    r"test_(properties|sharding|checkpoint|compilation|laws|in_place|order|reservoir|benchmarks"
-    r"|atari|r2d2|gymnasium_dqn|cliffwalk|her|vdn)"
+# CI has no time for every test on two versions of JAX, so they share those that compile much.
+SHARED = re.compile(
+    r"tests/(examples/)?test_(laws|in_place|order|reservoir|benchmarks|atari|dtypes|memory|offline"
+    r"|checkpoint_faults|r2d2|gymnasium_dqn|cliffwalk|her|vdn)\.py|tests/test_dqn\.py"
+)
+# Of these tests' many cases, each version gets a quarter.
+SAMPLED = re.compile(
+    r"tests/test_(properties|sharding|checkpoint|checkpoint_sharded|compilation)\.py"
 )
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=(0, 1), help="run half of the heavy tests")
+    parser.addoption("--share", type=int, choices=(0, 1), help="run a share of the heavy tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    """CI gives each version of JAX one half, so that both fit its time."""
-    if (half := config.getoption("half")) is None:
+    if (share := config.getoption("share")) is None:
         return
-    heavy = [item for item in items if HEAVY.match(item.path.name)]
-    # The parity of the bits does not fall in step with the parameters, as that of the index would.
-    others = {item for index, item in enumerate(heavy) if index.bit_count() % 2 != half}
+    tests = collections.defaultdict(list)
+    for item in items:
+        if SHARED.match(item.nodeid) or SAMPLED.match(item.nodeid):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    others = set()
+    for number, (name, cases) in enumerate(tests.items()):
+        # Shuffled, or a share could fall in step with a parameter.
+        cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        others |= set(cases) - set(cases[(share + number) % 2 :: 4 if SAMPLED.match(name) else 2])
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 

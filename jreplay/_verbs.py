@@ -234,7 +234,7 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) 
         return buffer
     buffer._layout.check_whole("id or priority", (id, priority))
     if mask is not None:  # No entry has an id of zeros.
-        id = id * mask.astype(bool).astype(id.dtype)[..., None]
+        id = id * jnp.expand_dims(mask.astype(bool).astype(id.dtype), range(mask.ndim, id.ndim))
     # Under several leading axes nothing tells which rows are whose, so every shard sees them all.
     shared = buffer._layout.mesh is not None and priority.ndim > 1
 

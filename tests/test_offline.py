@@ -141,7 +141,7 @@ def test_nan_and_another_precision_are_no_jump():
         lambda name, x: x.astype(float) if x.dtype == bool else x,
         lambda name, x: x.astype(np.uint8)[:, None] if x.dtype == bool else x,
         lambda name, x: x.tolist(),
-        lambda name, x: tuple(x),
+        lambda name, x: tuple(x) if x.ndim == 1 else list(x),
         lambda name, x: jax.device_put(x),
         lambda name, x: x.astype(x.dtype.newbyteorder(">")),
         lambda name, x: np.asfortranarray(x),

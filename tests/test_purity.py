@@ -177,7 +177,7 @@ def test_gradients_pass_a_buffer_by_its_priorities():
 def test_records_are_frozen_and_keyword_only():
     with pytest.raises(dataclasses.FrozenInstanceError):
         STEP.reward = 0
-    with pytest.raises(TypeError, match="positional"):
+    with pytest.raises(TypeError, match="by keyword"):
         jreplay.Step(0, 0, 0, 0, False, False)
 
 

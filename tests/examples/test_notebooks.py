@@ -83,9 +83,10 @@ def test_it_runs(path, tmp_path):
     if any("import gymnax" in cell.source for cell in code_cells(notebook)):
         pytest.importorskip("gymnax")
     committed = plots(notebook)
+    for cell in code_cells(notebook):  # Every line runs, with a twentieth of the training.
+        cell.source = re.sub(r"(TURNS = .*)4000", r"\g<1>200", cell.source)
 
-    # The suite's XLA_FLAGS would slow training, and an MPLBACKEND would hide the plots.
-    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "MPLBACKEND")}
+    env = {k: v for k, v in os.environ.items() if k != "MPLBACKEND"}  # That would hide the plots.
     # The kernel must find the jreplay under test, whether or not it is installed.
     roots = [str(Path(jreplay.__file__).parents[1]), env.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
