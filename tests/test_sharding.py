@@ -215,7 +215,7 @@ def test_a_donated_buffer_still_prints():
     buffer = jreplay.init(0.0, 8, **options)
     assert re.search(r"size=0, .*alpha=0\.6, .*shards=4", repr(buffer))
     jax.jit(jreplay.add, donate_argnums=0)(buffer, np.ones(4))
-    assert re.search(r"size=\?, .*alpha=\?, .*shards=4", repr(buffer))
+    assert re.search(r"size=\?, .*alpha=<deleted>, .*shards=4", repr(buffer))
 
 
 # The law of the draws
