@@ -114,7 +114,7 @@ class Shard(Node):
         if self.priority is None or not self.sampler._uses_priorities:
             return self
         named = id[:, 0] != 0
-        position = self.store.find(id[:, 0].astype(jnp.int32) - self._first_place(), id[:, 1])
+        position = self.store.find(self._place(id), id[:, 1])
         position = _cpu.once(position)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
@@ -140,6 +140,14 @@ class Shard(Node):
     def _first_place(self) -> jax.Array:
         """An id is the store's name with the place counted from 1, over all shards."""
         return 1 + self.peers.index() * self.store.places
+
+    def _place(self, id: jax.Array) -> jax.Array:
+        return id[:, 0].astype(jnp.int32) - self._first_place()
+
+    def own(self, id: jax.Array) -> jax.Array:
+        """Blanks the ids of other shards, so that `update` does not count them as stale."""
+        place = self._place(id)[:, None]
+        return jnp.where((place >= 0) & (place < self.store.places), id, 0)
 
     def _batch(self, draw: Draw, key: Any) -> Batch:
         draw = draw._replace(position=_cpu.once(draw.position))

@@ -240,10 +240,7 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) 
 
     def local(shard: Shard, id: jax.Array, priority: jax.Array) -> Shard:
         id = id.reshape(-1, 2)
-        if shared:
-            place = id[:, :1].astype(jnp.int32) - shard._first_place()
-            id = jnp.where((place >= 0) & (place < shard.store.places), id, 0)
-        return shard.update(id, _local_priority(priority).reshape(-1))
+        return shard.update(shard.own(id) if shared else id, _local_priority(priority).reshape(-1))
 
     return _change(buffer, local, None if shared else 0, id, priority)
 

@@ -147,7 +147,6 @@ class Tree(Node):
 
     def _find(self, target: jax.Array, *spare: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the blocks where the running sum passes each target, and the targets in them."""
-
         jitter = self.root * _JITTER
 
         def descend(level: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
