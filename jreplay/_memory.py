@@ -14,33 +14,41 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jreplay import _checks, _verbs
-from jreplay._buffer import Buffer, check_buffer, check_sampler, check_view, check_when_full, init
-from jreplay._checkpoint import verbs as checkpoint
-from jreplay._layout import check_capacity, check_streams
-from jreplay._pytree import PyTree
-from jreplay._records import Batch, Stats, Step
+from jreplay._base import checks
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch, Stats, Step
+from jreplay._base.schema import LeadingAxes, Shape, as_array, check_mask
+from jreplay._core import verbs
+from jreplay._core.buffer import (
+    Buffer,
+    check_buffer,
+    check_sampler,
+    check_view,
+    check_when_full,
+    init,
+)
+from jreplay._core.config import check_capacity, check_streams
+from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
-from jreplay._schema import Lead, Shape, as_array, check_mask
 from jreplay._stores.eviction import Overwrite, Reservoir, WhenFull
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
 _FIRST_CAPACITY = 1024
 
-_write = jax.jit(_verbs.write, donate_argnums=0, static_argnames="timed")
-_update = jax.jit(_verbs.reprioritize, donate_argnums=0)
-_clear = jax.jit(_verbs.clear, donate_argnums=0)
-_truncate = jax.jit(_verbs.truncate, donate_argnums=0)
-_with_sampler = jax.jit(_verbs.with_sampler, donate_argnums=0)
-_pop = jax.jit(_verbs.pop, donate_argnums=0, static_argnums=1)
+_write = jax.jit(verbs.write, donate_argnums=0, static_argnames="timed")
+_update = jax.jit(verbs.reprioritize, donate_argnums=0)
+_clear = jax.jit(verbs.clear, donate_argnums=0)
+_truncate = jax.jit(verbs.truncate, donate_argnums=0)
+_with_sampler = jax.jit(verbs.with_sampler, donate_argnums=0)
+_pop = jax.jit(verbs.pop, donate_argnums=0, static_argnums=1)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(buffer: Buffer, key: jax.Array, size: int, beta: Any) -> tuple[Batch, Any, Any]:
     key, draw_key = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
-    return _verbs.draw(buffer, draw_key, size, beta), jax.random.key_data(key), _verbs.size(buffer)
+    return verbs.draw(buffer, draw_key, size, beta), jax.random.key_data(key), verbs.size(buffer)
 
 
 class Memory:
@@ -94,7 +102,7 @@ class Memory:
             "sharding": sharding,
         }
         self._device = _check_device(device)
-        seed = _checks.whole_number("seed", seed, least=0, most=2**32 - 1)
+        seed = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
         self._key: Any = np.array([0, seed], np.uint32)
         self._lock = threading.Lock()
         self._buffer: Buffer | None = None
@@ -113,11 +121,11 @@ class Memory:
 
     @classmethod
     def _fit_for(cls, buffer: Buffer, seed: int, device: Any) -> Self:
-        layout = check_buffer(buffer)
-        if device is not None and layout.mesh is not None:
+        config = check_buffer(buffer)
+        if device is not None and config.mesh is not None:
             raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
-        memory = cls(None, seed=seed, device=device, streams=layout.streams)
-        memory._capacity = layout.capacity
+        memory = cls(None, seed=seed, device=device, streams=config.streams)
+        memory._capacity = config.capacity
         return memory
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -189,7 +197,7 @@ class Memory:
         """Draws leaves `[B, ...]`, as `jreplay.sample` does, but raises if `len(self)` is 0."""
         with self._lock:
             if self._buffer is not None:
-                size, beta = _verbs.check_sample(self._buffer, batch_size, beta)
+                size, beta = verbs.check_sample(self._buffer, batch_size, beta)
                 batch, key, stored = _sample(self._buffer, self._key, size, self._here(beta))
                 if _untraced(stored):
                     self._key = key
@@ -203,13 +211,13 @@ class Memory:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
         with self._lock:
             buffer = self._existing("update")
-            args = _verbs.check_update(buffer, id, priority, mask)
+            args = verbs.check_update(buffer, id, priority, mask)
             self._keep(_update(buffer, *self._here(args)))
 
     def pop(self, count: int) -> Batch:
         """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
         with self._lock:
-            buffer, batch = _pop(self._existing("pop"), _checks.whole_number("count", count))
+            buffer, batch = _pop(self._existing("pop"), checks.whole_number("count", count))
             self._keep(buffer)
             return self._deliver(batch)
 
@@ -221,7 +229,7 @@ class Memory:
 
     def truncate(self, *, mask: ArrayLike | None = None) -> None:
         """Ends open episodes, as `jreplay.truncate` does."""
-        mask = check_mask(mask, Lead(self._options["streams"], timed=False))
+        mask = check_mask(mask, LeadingAxes(self._options["streams"], timed=False))
         with self._lock:
             if self._buffer is not None:
                 self._keep(_truncate(self._buffer, mask=self._here(mask)))
@@ -231,7 +239,7 @@ class Memory:
         with self._lock:
             capacity = self._check_capacity(capacity)
             if self._buffer is not None and capacity is not None:
-                self._keep(_verbs.resize(self._buffer, capacity))
+                self._keep(verbs.resize(self._buffer, capacity))
             self._capacity, self._room = capacity, 0
 
     def set_sampler(self, sampler: Sampler) -> None:
@@ -253,27 +261,27 @@ class Memory:
 
     def __len__(self) -> int:
         with self._lock:
-            return 0 if self._buffer is None else int(_verbs.size(self._buffer))
+            return 0 if self._buffer is None else int(verbs.size(self._buffer))
 
     def is_full(self) -> bool:
         """Whether every stream has filled its share. A memory that grows never has."""
         with self._lock:
             if self._buffer is None or self._capacity is None:
                 return False
-            return bool(_verbs.is_full(self._buffer))
+            return bool(verbs.is_full(self._buffer))
 
     def space(self) -> jax.Array:
         """Returns what `jreplay.space` does. In a memory that grows: the places before it must."""
-        return self._ask(_verbs.space)
+        return self._ask(verbs.space)
 
     def stats(self) -> Stats:
         """Returns what `jreplay.stats` does."""
-        return self._ask(_verbs.stats)
+        return self._ask(verbs.stats)
 
     def contents(self) -> PyTree:
         """Returns what `jreplay.contents` does."""
         with self._lock:
-            return _verbs.contents(self._existing("contents"))
+            return verbs.contents(self._existing("contents"))
 
     def __repr__(self) -> str:
         with self._lock:
@@ -291,11 +299,11 @@ class Memory:
             buffer = self._buffer
             if buffer is None:
                 buffer = self._new_buffer(_example_from(items, self._options["streams"], timed))
-            args = _verbs.check_write(buffer, items, mask, priority, timed=timed)
+            args = verbs.check_write(buffer, items, mask, priority, timed=timed)
             room = self._room
             if self._capacity is None:
                 steps = len(args[0][0]) if timed else 1
-                buffer, room = _with_room(buffer, room, steps * buffer._shard.view._places_a_step)
+                buffer, room = _with_room(buffer, room, steps * buffer._shard.view._places_per_step)
             self._keep(_write(buffer, *self._here(args), timed=timed))
             self._room = room
 
@@ -308,7 +316,7 @@ class Memory:
         rule = (
             type(self._options["when_full"]).__name__
             if buffer is None
-            else buffer._layout.when_full
+            else buffer._config.when_full
         )
         if rule == Reservoir.__name__:
             raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
@@ -346,7 +354,7 @@ class Memory:
 
 
 def _untraced(result: jax.Array) -> jax.Array:
-    if _checks.is_traced(result):
+    if checks.is_traced(result):
         raise TypeError(
             "A Memory changes in place, so it cannot be used under jit, vmap or scan. "
             "Use memory.to_buffer() and the pure functions there."
@@ -361,7 +369,7 @@ def _refuse_load(*_: Any, **__: Any) -> Any:
 
 def _outline(buffer: Buffer) -> Buffer:
     def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        sharding = None if buffer._layout.mesh is None else leaf.sharding
+        sharding = None if buffer._config.mesh is None else leaf.sharding
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return jax.tree.map(outline, buffer)
@@ -375,20 +383,20 @@ def _check_device(device: Any) -> Any:
     if isinstance(device, str):
         return jax.local_devices(backend=device)[0]
     if device is not None:
-        _checks.instance("device", device, jax.Device, 'a jax.Device or a platform such as "cpu"')
+        checks.instance("device", device, jax.Device, 'a jax.Device or a platform such as "cpu"')
     return device
 
 
 def _with_room(buffer: Buffer, room: int, needed: int) -> tuple[Buffer, int]:
     """Grows the buffer if a write could drop anything. Also returns the room left after it."""
     if room < needed:
-        room = int(jnp.min(_verbs.space(buffer)))
+        room = int(jnp.min(verbs.space(buffer)))
     if room < needed:
-        layout = buffer._layout
-        wanted = max(2 * layout.slots, layout.slots + needed) * math.prod(layout.streams)
-        slots = check_capacity(wanted, layout.streams, buffer._shard.view)
+        config = buffer._config
+        wanted = max(2 * config.slots, config.slots + needed) * math.prod(config.streams)
+        slots = check_capacity(wanted, config.streams, buffer._shard.view)
         # The user asked for no resize, so ids drawn before it must still work.
-        buffer, room = _verbs.reslot(buffer, slots, keep_ids=True), room + slots - layout.slots
+        buffer, room = verbs.reslot(buffer, slots, keep_ids=True), room + slots - config.slots
     return buffer, room - needed
 
 
@@ -399,7 +407,7 @@ def _example_from(items: PyTree, streams: Shape, timed: bool) -> PyTree:
             "items must be one pytree of arrays [T, ...], got a list. Stack a list of items with "
             "jax.tree.map(lambda *x: np.stack(x), *items); if one item is a list, pass example."
         )
-    lead = Lead(streams, timed)
+    lead = LeadingAxes(streams, timed)
 
     def strip(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
         name = "item" + jax.tree_util.keystr(path)

@@ -17,7 +17,7 @@ import pytest
 
 import jreplay
 import jreplay.dqn
-from jreplay._checkpoint import description, verbs
+from jreplay._io.checkpoint import description, verbs
 
 STEP = jreplay.Step(
     obs=np.zeros(2),
@@ -122,7 +122,7 @@ RUNS = {
 def test_a_resumed_run_is_the_uninterrupted_one(name, tmp_path, three_parts):
     make, steps, turns = RUNS[name]
     buffer, rng, traces = make(), np.random.default_rng(0), []
-    streams, stacked = buffer._layout.streams, buffer._stacked
+    streams, stacked = buffer._config.streams, buffer._stacked
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(*args):

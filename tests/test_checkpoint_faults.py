@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._checkpoint import folder
+from jreplay._io.checkpoint import folder
 
 MANIFEST = "jreplay-checkpoint.json"
 

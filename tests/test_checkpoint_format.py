@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
-from jreplay._checkpoint import description, verbs
+from jreplay._io.checkpoint import description, verbs
 from tests.test_checkpoint import assert_same
 
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1"

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
-from jreplay._offline import loader
+from jreplay._io.datasets import loader
 
 ENDINGS = [(5, "terminal"), (4, "timeout"), (1, "terminal"), (1, "timeout"), (3, "both"), (6, None)]
 

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jreplay import _checks, _verbs
-from jreplay._buffer import Buffer, check_buffer
+from jreplay._base import checks
+from jreplay._base.peers import Peers, mark_varying
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.records import Batch, Transition
+from jreplay._core import verbs
+from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._learning.networks import Blueprint, take_apart
 from jreplay._learning.values import check_transition, target_of, value_of
-from jreplay._peers import Peers, mark_varying
-from jreplay._pytree import Node, PyTree, static
-from jreplay._records import Batch, Transition
 
 _LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 
@@ -111,7 +112,7 @@ def init(
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
     example = "an Optax optimizer such as optax.adam(1e-3)"
-    _checks.instance("optimizer", optimizer, optax.GradientTransformation, example)
+    checks.instance("optimizer", optimizer, optax.GradientTransformation, example)
     if tau is not None and target_period is not None:
         raise ValueError("Pass tau for Polyak averaging or target_period for copies, not both.")
     if tau is None:
@@ -126,22 +127,22 @@ def init(
         opt_state=optimizer.init(params),
         updates=jnp.int32(0),
         _others=others,
-        _tau=jnp.asarray(_checks.real_number("tau", tau, most=1)),
+        _tau=jnp.asarray(checks.real_number("tau", tau, most=1)),
         _since_move=jnp.int32(0),
         _blueprint=blueprint,
         _optimizer=optimizer,
-        _double=_checks.switch("double", double),
-        _loss=_checks.one_of("loss", loss, *_LOSSES),
+        _double=checks.switch("double", double),
+        _loss=checks.one_of("loss", loss, *_LOSSES),
         _target_period=1
         if target_period is None
-        else _checks.whole_number("target_period", target_period),
+        else checks.whole_number("target_period", target_period),
     )
     # Donation needs leaves that share no memory.
     return mark_varying(jax.tree.map(jnp.copy, learner))
 
 
 def _check_learner(learner: Learner) -> None:
-    _checks.instance("learner", learner, Learner, "a Learner from jreplay.dqn.init")
+    checks.instance("learner", learner, Learner, "a Learner from jreplay.dqn.init")
     if learner.updates.ndim:
         raise ValueError(
             f"learner is a stack of learners with leading shape {learner.updates.shape}. "
@@ -215,14 +216,14 @@ def update(
         True 1
     """
     _check_learner(learner)
-    layout = check_buffer(buffer)
-    most = math.prod(layout.streams) * (layout.slots + 1 - buffer._shard.view._places_a_step)
-    batch_size = _checks.whole_number("batch_size", batch_size)
-    beta = None if beta is None else _checks.real_number("beta", beta)
+    config = check_buffer(buffer)
+    most = math.prod(config.streams) * (config.slots + 1 - buffer._shard.view._places_per_step)
+    batch_size = checks.whole_number("batch_size", batch_size)
+    beta = None if beta is None else checks.real_number("beta", beta)
     if min_size is None:
         min_size = batch_size
-    if not _checks.is_traced(min_size):
-        min_size = _checks.whole_number("min_size", min_size, least=0)
+    if not checks.is_traced(min_size):
+        min_size = checks.whole_number("min_size", min_size, least=0)
         if min_size > most:
             raise ValueError(
                 f"min_size is {min_size} (by default, batch_size), but the buffer's size is at "
@@ -242,7 +243,7 @@ def _update(
     batch_size: int,
     transform: Callable[[Any], Transition] | None,
 ) -> tuple[Learner, Buffer, Metrics]:
-    batch = _verbs.sample(buffer, key, batch_size, beta=beta)
+    batch = verbs.sample(buffer, key, batch_size, beta=beta)
     data = batch.data if transform is None else transform(batch.data)
     if not isinstance(data, Transition):
         raise TypeError(
@@ -250,18 +251,18 @@ def _update(
             "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
         )
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
-    learner, layout = mark_varying(learner, like=batch.valid), buffer._layout
-    grads, errors, metrics = layout.run(
-        functools.partial(_gradient, layout.peers),
+    learner, config = mark_varying(learner, like=batch.valid), buffer._config
+    grads, errors, metrics = config.run(
+        functools.partial(_gradient, config.peers),
         (learner.replace(opt_state=None), batch.replace(data=data)),
         splits=(None, 0),
         results=(None, 0, None),
     )
     stepped = _step(learner, grads)
-    ready = (_verbs.size(buffer) >= min_size) & jnp.any(batch.valid)
+    ready = (verbs.size(buffer) >= min_size) & jnp.any(batch.valid)
     learner = jax.tree.map(lambda new, old: jnp.where(ready, new, old), stepped, learner)
     # A `cond` around the write would copy the buffer under `vmap`.
-    buffer = _verbs.update(buffer, batch.id, errors, mask=ready)
+    buffer = verbs.update(buffer, batch.id, errors, mask=ready)
     return learner, buffer, metrics.replace(learned=ready)
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from jreplay._pytree import PyTree
-from jreplay._schema import is_key
+from jreplay._base.pytree import PyTree
+from jreplay._base.schema import is_key
 
 
 @dataclasses.dataclass(frozen=True)

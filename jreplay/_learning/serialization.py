@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
-from jreplay._buffer import Buffer
-from jreplay._checkpoint import description
-from jreplay._pytree import NODE_TYPES
+from jreplay._base.pytree import NODE_TYPES
+from jreplay._core.buffer import Buffer
+from jreplay._io.checkpoint import description
 
 _DESCRIPTION = "description"
 

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jreplay import _checks
-from jreplay._records import Transition
+from jreplay._base import checks
+from jreplay._base.records import Transition
 
 
 def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Array:
@@ -29,8 +29,8 @@ def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Arra
     q = jnp.asarray(q)
     if not q.ndim:
         raise ValueError("q must have shape [..., actions], got a scalar.")
-    epsilon = _checks.real_number("epsilon", epsilon, most=1, rows=q.shape[:-1])
-    return _epsilon_greedy(_checks.random_key("key", key), q, epsilon)
+    epsilon = checks.real_number("epsilon", epsilon, most=1, rows=q.shape[:-1])
+    return _epsilon_greedy(checks.random_key("key", key), q, epsilon)
 
 
 @jax.jit
@@ -113,14 +113,14 @@ def q_targets(
         >>> print(dqn.q_targets(jnp.array([[7.0, 8.0]]), data, jnp.array([[2.0, 4.0]])))
         [[3. 8.]]
     """
-    _checks.instance("transition", transition, Transition, "batch.data from the Transitions view")
+    checks.instance("transition", transition, Transition, "batch.data from the Transitions view")
     q, next_q = jnp.asarray(q), jnp.asarray(next_q)
     chooser = None if next_q_online is None else jnp.asarray(next_q_online)
     check_transition(transition, q)
     for name, values in (("next_q", next_q), ("next_q_online", chooser)):
         if values is not None and values.shape != q.shape:
             raise ValueError(f"{name} must have the shape of q, {q.shape}, got {values.shape}.")
-    if not _checks.is_traced(transition.action):
+    if not checks.is_traced(transition.action):
         action = np.asarray(transition.action)
         if (outside := (action < 0) | (action >= q.shape[1])).any():
             raise ValueError(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks
-from jreplay._indexing import NOWHERE
-from jreplay._peers import Peers
-from jreplay._pytree import Setting, static
-from jreplay._ring import Ring
+from jreplay._base import checks
+from jreplay._base.peers import Peers
+from jreplay._base.pytree import Setting, static
+from jreplay._kernels.indexing import NOWHERE
+from jreplay._stores.ring import Ring
 
 
 class Draw(NamedTuple):
@@ -62,10 +62,10 @@ class WeightedSampler(Sampler):
 
     def _checked(self) -> Self:
         return self.replace(
-            alpha=_checks.real_number("alpha", self.alpha),
-            beta=_checks.real_number("beta", self.beta),
-            stratified=_checks.switch("stratified", self.stratified),
-            normalize=_checks.one_of("normalize", self.normalize, "batch", "buffer", "none"),
+            alpha=checks.real_number("alpha", self.alpha),
+            beta=checks.real_number("beta", self.beta),
+            stratified=checks.switch("stratified", self.stratified),
+            normalize=checks.one_of("normalize", self.normalize, "batch", "buffer", "none"),
         )
 
     def _choose(self, index: Any, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks, _cpu
-from jreplay._indexing import take
-from jreplay._pytree import Node
-from jreplay._ring import Ring
+from jreplay._base import checks
+from jreplay._base.pytree import Node
+from jreplay._kernels import cpu
+from jreplay._kernels.heap_tree import Tree, mass_of
+from jreplay._kernels.indexing import take
 from jreplay._samplers.base import WeightedSampler
-from jreplay._samplers.tree import Tree, mass_of
+from jreplay._stores.ring import Ring
 
 
 class Masses(Node):
@@ -48,7 +49,7 @@ class Prioritized(WeightedSampler):
     eps: ArrayLike = 1e-6
 
     def _checked(self) -> Self:
-        return super()._checked().replace(eps=_checks.real_number("eps", self.eps))
+        return super()._checked().replace(eps=checks.real_number("eps", self.eps))
 
     def _empty(self, ring: Ring) -> Masses:
         minima = Tree.empty(ring.positions, least=True) if self.normalize == "buffer" else None
@@ -64,7 +65,7 @@ class Prioritized(WeightedSampler):
             minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
             return Masses(sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima)
 
-        return _cpu.in_turns(refresh, index, position, ready)
+        return cpu.in_turns(refresh, index, position, ready)
 
     def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         return index.sums.draw(key, size, self.stratified)

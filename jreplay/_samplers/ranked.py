@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jreplay._indexing import NOWHERE, iota, take
-from jreplay._pytree import Node, static
-from jreplay._ring import Ring
+from jreplay._base.pytree import Node, static
+from jreplay._kernels.heap_tree import Tree, mass_of
+from jreplay._kernels.indexing import NOWHERE, iota, take
+from jreplay._kernels.order import Order
 from jreplay._samplers.base import WeightedSampler
-from jreplay._samplers.order import Order
-from jreplay._samplers.tree import Tree, mass_of
+from jreplay._stores.ring import Ring
 
 
 class Ranking(Node):

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay import _checks, _cpu, _random
-from jreplay._indexing import NOWHERE, iota, put, take
-from jreplay._peers import Peers
-from jreplay._pytree import static
-from jreplay._ring import Ring
+from jreplay._base import checks, random_bits
+from jreplay._base.peers import Peers
+from jreplay._base.pytree import static
+from jreplay._kernels import cpu
+from jreplay._kernels.indexing import NOWHERE, iota, put, take
 from jreplay._samplers.base import Draw, Sampler
+from jreplay._stores.ring import Ring
 
 
 class Uniform(Sampler):
@@ -33,14 +34,14 @@ class Uniform(Sampler):
     replace: bool = static(default=True)  # type: ignore[assignment]
 
     def _checked(self) -> Self:
-        return type(self)(replace=_checks.switch("replace", self.replace))
+        return type(self)(replace=checks.switch("replace", self.replace))
 
     def _draw(
         self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:
-        stored, words = ring.size(), _random.rows_of_words(key, 2, size)
+        stored, words = ring.size(), random_bits.rows_of_words(key, 2, size)
         if self.replace:
-            n, valid = _random.below(words, stored), jnp.full(size, stored > 0)
+            n, valid = random_bits.below(words, stored), jnp.full(size, stored > 0)
         else:
             n, valid = _distinct(words, stored), iota(size) < stored
         local = (stored.astype(jnp.float32)) * peers.count
@@ -59,7 +60,7 @@ def _distinct(words: list[jax.Array], bound: jax.Array) -> jax.Array:
     unless an earlier turn k aimed at the same place and left what entry k held.
     """
     turn = iota(len(words[0]))
-    target = _cpu.once(turn + _random.below(words, jnp.maximum(bound - turn, 0)))
+    target = cpu.once(turn + random_bits.below(words, jnp.maximum(bound - turn, 0)))
     # Entry k held k itself, unless an earlier turn aimed at it: follow those links to their end.
     links = put(jnp.full_like(target, -1), jnp.where(target > turn, target, NOWHERE), turn, "max")
 

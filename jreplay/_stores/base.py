@@ -4,11 +4,11 @@ from typing import NamedTuple, Self
 
 import jax
 
-from jreplay._pytree import Node, PyTree
-from jreplay._ring import Ring
+from jreplay._base.pytree import Node, PyTree
+from jreplay._stores.ring import Ring
 
 
-class Written(NamedTuple):
+class WriteResult(NamedTuple):
     """What a write of `[T, streams]` items did to the ring."""
 
     admitted: jax.Array
@@ -25,7 +25,7 @@ class Store(Node):
 
     ring: Ring
 
-    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, Written]:
+    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
         """Stores items `[T, streams, ...]`, exactly as T single writes would."""
         raise NotImplementedError
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay._cpu import fetch
-from jreplay._indexing import NOWHERE, put, take
-from jreplay._pytree import Node, PyTree, static
-from jreplay._schema import Field, Schema, is_key
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.schema import Field, Schema, is_key
+from jreplay._kernels.cpu import fetch
+from jreplay._kernels.indexing import NOWHERE, put, take
 
 
 def _is_narrow_float(dtype: Any) -> bool:

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay import _checks, _random
-from jreplay._indexing import NOWHERE, count, iota, put, running_sum, take
-from jreplay._pytree import Node, Setting
-from jreplay._ring import Ring
-from jreplay._stores.base import Written
+from jreplay._base import checks, random_bits
+from jreplay._base.pytree import Node, Setting
+from jreplay._kernels.indexing import NOWHERE, count, iota, put, running_sum, take
+from jreplay._stores.base import WriteResult
+from jreplay._stores.ring import Ring
 
 
 class Rule(Node):
     """The part of a `Table` that places new items. By default they replace the oldest."""
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
         ring, position = ring.push(mask)
-        return self, ring, Written(mask, position)
+        return self, ring, WriteResult(mask, position)
 
     def places(self, ring: Ring) -> int:
         return ring.streams
@@ -79,7 +79,7 @@ class Reject(WhenFull):
     """
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
-        return Gate()
+        return RejectRule()
 
 
 class Reservoir(WhenFull):
@@ -100,30 +100,30 @@ class Reservoir(WhenFull):
     key: jax.Array = dataclasses.field(kw_only=False)
 
     def _checked(self) -> Self:
-        return self.replace(key=_checks.random_key("Reservoir's key", self.key))
+        return self.replace(key=checks.random_key("Reservoir's key", self.key))
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
         # Under vmap, other generators give a stream luck that depends on its neighbours.
-        key = jax.random.wrap_key_data(_random.words(self.key, 2), impl="threefry2x32")
-        return Lottery(
-            seed=jax.vmap(lambda s: _random.words(jax.random.fold_in(key, s), 2))(stream),
+        key = jax.random.wrap_key_data(random_bits.words(self.key, 2), impl="threefry2x32")
+        return ReservoirRule(
+            seed=jax.vmap(lambda s: random_bits.words(jax.random.fold_in(key, s), 2))(stream),
             offered=jnp.zeros((len(stream), 2), jnp.uint32),
             writes=jnp.zeros(len(stream) * slots, jnp.uint32),
         )
 
 
-class Gate(Rule):
+class RejectRule(Rule):
     """The rule of `Reject`."""
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
         fits = mask & (ring.held[None] + running_sum(mask) <= ring.slots)
         ring, position = ring.push(fits)
-        return self, ring, Written(fits, position, rejected=count(mask & ~fits))
+        return self, ring, WriteResult(fits, position, rejected=count(mask & ~fits))
 
     def check_resize(self, ring: Ring, slots: int) -> None:
         if slots >= ring.slots:
             return
-        if _checks.is_traced(ring.held):
+        if checks.is_traced(ring.held):
             raise ValueError(
                 "Shrinking a Reject buffer could drop items that it accepted, and under jit or "
                 "vmap that cannot be checked. Call resize outside them."
@@ -135,7 +135,7 @@ class Gate(Rule):
             )
 
 
-class Lottery(Rule):
+class ReservoirRule(Rule):
     """The rule of `Reservoir`: offer n takes a random slot with chance `slots / n`."""
 
     seed: jax.Array
@@ -150,11 +150,11 @@ class Lottery(Rule):
 
         def one(seed: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
             key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-            return _random.words(jax.random.fold_in(jax.random.fold_in(key, high), low), 4)
+            return random_bits.words(jax.random.fold_in(jax.random.fold_in(key, high), low), 4)
 
         return jnp.moveaxis(jax.vmap(jax.vmap(one), (None, 0, 0))(self.seed, low, high), -1, 0)
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, Written]:
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
         arrived = running_sum(mask)
         low = self.offered[None, :, 0] + arrived.astype(jnp.uint32)
         high = self.offered[None, :, 1] + (low < self.offered[None, :, 0]).astype(jnp.uint32)
@@ -163,7 +163,7 @@ class Lottery(Rule):
         wins = _to_float(luck[0], luck[1]) * 2.0**-64 * _to_float(low, high) < ring.slots
         filled = ring.held[None] + arrived
         has_room = filled <= ring.slots
-        slot = jnp.where(has_room, filled - 1, _random.below(luck[2:], ring.slots))
+        slot = jnp.where(has_room, filled - 1, random_bits.below(luck[2:], ring.slots))
         admitted = mask & (has_room | wins)
         position = jnp.where(admitted, iota(ring.streams)[None] * ring.slots + slot, NOWHERE)
         rule = self.replace(
@@ -172,7 +172,7 @@ class Lottery(Rule):
         )
         replaced_later = jax.vmap(_comes_again, 1, 1)(position)
         ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
-        return rule, ring, Written(admitted, jnp.where(replaced_later, NOWHERE, position))
+        return rule, ring, WriteResult(admitted, jnp.where(replaced_later, NOWHERE, position))
 
     def places(self, ring: Ring) -> int:
         return ring.positions
@@ -195,7 +195,7 @@ class Lottery(Rule):
     def check_resize(self, ring: Ring, slots: int) -> None:
         if slots == ring.slots:
             return
-        if _checks.is_traced(self.offered) or bool(
+        if checks.is_traced(self.offered) or bool(
             jnp.any((self.offered[..., 0] > min(slots, ring.slots)) | (self.offered[..., 1] > 0))
         ):
             raise ValueError(

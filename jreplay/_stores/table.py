@@ -5,12 +5,12 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jreplay._indexing import NOWHERE, iota
-from jreplay._pytree import PyTree
-from jreplay._ring import Ring
-from jreplay._stores.base import Store, Written
+from jreplay._base.pytree import PyTree
+from jreplay._kernels.indexing import NOWHERE, iota
+from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import Rule
+from jreplay._stores.ring import Ring
 
 
 class Table(Store):
@@ -27,7 +27,7 @@ class Table(Store):
             rule=rule,
         )
 
-    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, Written]:
+    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
         rule, ring, written = self.rule.admit(self.ring, mask)
         columns = self.columns.write(written.position, items)
         return self.replace(ring=ring, columns=columns, rule=rule), written

@@ -16,13 +16,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay import _cpu
-from jreplay._indexing import NOWHERE, count, first_true, iota, put, running_max, running_sum, take
-from jreplay._pytree import PyTree, static
-from jreplay._records import Step
-from jreplay._ring import Ring, wrap
-from jreplay._stores.base import Store, Written
+from jreplay._base.pytree import PyTree, static
+from jreplay._base.records import Step
+from jreplay._kernels import cpu
+from jreplay._kernels.indexing import (
+    NOWHERE,
+    count,
+    first_true,
+    iota,
+    put,
+    running_max,
+    running_sum,
+    take,
+)
+from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
+from jreplay._stores.ring import Ring, wrap
 
 # The bits of a row's marks. ORIGIN is a stream's very first row.
 STEP, TERMINATED, TRUNCATED, FIRST, ORIGIN = 1, 2, 4, 8, 16
@@ -38,7 +47,7 @@ def _bit(flag: jax.Array, bit: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reach:
+class Extent:
     """The rows that a view reads around an entry's own."""
 
     ahead: int
@@ -105,13 +114,13 @@ class Tape(Store):
     """`int32[streams]`: the rows in use."""
     elapsed: jax.Array
     """`int32[streams]`: the steps of the open episode, less whole strides once it is long."""
-    reach: Reach = static()
+    extent: Extent = static()
 
     @classmethod
-    def empty(cls, fields: Step, streams: int, rows: int, reach: Reach) -> Self:
+    def empty(cls, fields: Step, streams: int, rows: int, extent: Extent) -> Self:
         total, zeros = streams * rows, jnp.zeros(streams, jnp.int32)
         return cls(
-            ring=Ring.empty(streams, rows, waits=reach.ahead > 1),
+            ring=Ring.empty(streams, rows, waits=extent.ahead > 1),
             obs=Columns.zeros(fields.obs, total),
             reward=Columns.zeros(fields.reward, total),
             other=Columns.zeros((fields.action, fields.extras), total),
@@ -121,7 +130,7 @@ class Tape(Store):
             head=zeros + (rows - 1),
             stored=zeros,
             elapsed=zeros,
-            reach=reach,
+            extent=extent,
         )
 
     # Reading
@@ -131,9 +140,7 @@ class Tape(Store):
         stream, rows = self.ring.stream_of(position), self.ring.slots
         row_zero = self.clock - self.head.astype(jnp.uint32)
         row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
-        return Cursor(
-            _cpu.once(stream * rows), _cpu.once(wrap(row, rows)), position != NOWHERE, rows
-        )
+        return Cursor(cpu.once(stream * rows), cpu.once(wrap(row, rows)), position != NOWHERE, rows)
 
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())
@@ -152,7 +159,7 @@ class Tape(Store):
             available = self.rows_since(FIRST, cursor, stack - 1)
             cursor, distance = cursor.span(1 - stack, stack)
             cursor = cursor.only(-distance <= available[..., None])
-        return self.obs.read(_cpu.once(cursor.flat()))
+        return self.obs.read(cpu.once(cursor.flat()))
 
     def _newest(self) -> Cursor:
         rows = self.ring.slots
@@ -184,7 +191,7 @@ class Tape(Store):
 
     # Writing
 
-    def write(self, items: Step, mask: jax.Array) -> tuple[Self, Written]:
+    def write(self, items: Step, mask: jax.Array) -> tuple[Self, WriteResult]:
         ends = mask & (items.terminated | items.truncated)
         time, elapsed = self._episode_time(mask, ends)
         # A step adds its next_obs to the tape, and an episode's first step its obs as well.
@@ -207,7 +214,7 @@ class Tape(Store):
             | _bit(first, FIRST)
             | _bit((self.stored[None] == 0) & (added == 2), ORIGIN)
         )
-        admitted = mask & (lax.rem(time, jnp.int32(self.reach.stride)) == 0)
+        admitted = mask & (lax.rem(time, jnp.int32(self.extent.stride)) == 0)
         ring, position = self.ring.push(admitted)
         tape = self.replace(
             ring=ring,
@@ -221,17 +228,17 @@ class Tape(Store):
             stored=jnp.minimum(self.stored + total, rows),
             elapsed=elapsed,
         )
-        leaving = 2 * len(mask) + self.reach.entries_in(self.reach.back)
+        leaving = 2 * len(mask) + self.extent.entries_in(self.extent.back)
         touched = jnp.concatenate([self.ring.band(0, leaving)[1], self._arriving(len(mask))])
-        return tape._expire(leaving)._release(), Written(admitted, position, touched)
+        return tape._expire(leaving)._release(), WriteResult(admitted, position, touched)
 
     def _episode_time(self, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns each step's index in its episode, and the new `elapsed`."""
         steps = running_sum(mask)
         began, last_began = running_max(-self.elapsed, jnp.where(ends, steps, -self.elapsed[None]))
-        elapsed, stride = steps[-1] - last_began, self.reach.stride
+        elapsed, stride = steps[-1] - last_began, self.extent.stride
         # Beyond the window only the phase of the stride matters, so no episode overflows this.
-        long = stride * -(-self.reach.ahead // stride)
+        long = stride * -(-self.extent.ahead // stride)
         elapsed = jnp.minimum(elapsed, long + lax.rem(elapsed, jnp.int32(stride)))
         return steps - 1 - began, elapsed
 
@@ -241,7 +248,7 @@ class Tape(Store):
 
     @property
     def _most_waiting(self) -> int:
-        return self.reach.entries_in(self.reach.ahead - 1)
+        return self.extent.entries_in(self.extent.ahead - 1)
 
     def _age(self, position: jax.Array) -> jax.Array:
         """The rows written after those of the entries at `[K, streams]`."""
@@ -249,13 +256,13 @@ class Tape(Store):
 
     def _expire(self, most: int) -> Self:
         """Drops the entries, `most` a stream or fewer, that read a row which is gone."""
-        reach, oldest = self.reach, self._newest().moved(1 - self.stored)
+        extent, oldest = self.extent, self._newest().moved(1 - self.stored)
         # So many of the oldest rows cannot start a window.
-        if reach.crosses:
-            cut = first_true(has(self.marks_at(oldest.span(0, reach.frames - 1)[0]), FIRST))
-            cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + reach.behind)
+        if extent.crosses:
+            cut = first_true(has(self.marks_at(oldest.span(0, extent.frames - 1)[0]), FIRST))
+            cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + extent.behind)
         else:
-            cut = first_true(has(self.marks_at(oldest.span(0, reach.back)[0]), FIRST))
+            cut = first_true(has(self.marks_at(oldest.span(0, extent.back)[0]), FIRST))
         offset, position = self.ring.band(0, most)
         gone = (offset < self.ring.held[None]) & (self._age(position) >= (self.stored - cut)[None])
         return self.replace(ring=self.ring.drop(count(gone, axis=0)))
@@ -269,8 +276,8 @@ class Tape(Store):
             jnp.maximum(held - self._most_waiting, 0), self._most_waiting
         )
         age = self._age(position)
-        waits = (offset < held[None]) & (age < self.reach.ahead)
-        if not self.reach.crosses:
+        waits = (offset < held[None]) & (age < self.extent.ahead)
+        if not self.extent.crosses:
             waits &= age <= self.elapsed[None]
         return self.replace(ring=self.ring.replace(waiting=count(waits, axis=0)))
 

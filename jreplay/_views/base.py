@@ -4,19 +4,19 @@ from typing import ClassVar, Self
 
 import jax
 
-from jreplay import _checks
-from jreplay._pytree import PyTree, Setting
-from jreplay._records import Step
-from jreplay._schema import FLAG, Field, Schema
+from jreplay._base import checks
+from jreplay._base.pytree import PyTree, Setting
+from jreplay._base.records import Step
+from jreplay._base.schema import FLAG, Field, Schema
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Overwrite, Rule, WhenFull
-from jreplay._stores.tape import Reach, Tape
+from jreplay._stores.tape import Extent, Tape
 
 
 class View(Setting):
     """The private protocol of views."""
 
-    _places_a_step: ClassVar[int] = 1
+    _places_per_step: ClassVar[int] = 1
     """The most places that one write takes in a stream."""
 
     def _checked(self) -> Self:
@@ -47,9 +47,9 @@ class View(Setting):
 class EpisodeView(View):
     """A view of `Step`s on a `Tape`."""
 
-    _places_a_step: ClassVar[int] = 2
+    _places_per_step: ClassVar[int] = 2
 
-    def _reach(self) -> Reach:
+    def _extent(self) -> Extent:
         raise NotImplementedError
 
     def _fields(self, fields: PyTree, when_full: WhenFull) -> Step:
@@ -88,16 +88,16 @@ class EpisodeView(View):
         return fields.replace(next_obs=fields.obs, terminated=FLAG, truncated=FLAG)
 
     def _least_slots(self) -> int:
-        reach = self._reach()
-        return reach.back + reach.ahead + 1
+        extent = self._extent()
+        return extent.back + extent.ahead + 1
 
     def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Tape:
-        return Tape.empty(fields, streams, slots, self._reach())
+        return Tape.empty(fields, streams, slots, self._extent())
 
 
 def check_stack(stack: int | None) -> int | None:
     """Accepts None or a number of frames."""
-    return None if stack is None else _checks.whole_number("stack", stack)
+    return None if stack is None else checks.whole_number("stack", stack)
 
 
 def _shapes(fields: PyTree) -> str:

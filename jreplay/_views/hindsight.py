@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks, _random
-from jreplay._records import HindsightTransition
+from jreplay._base import checks, random_bits
+from jreplay._base.records import HindsightTransition
 from jreplay._stores.base import Store
-from jreplay._stores.tape import Reach, Tape
+from jreplay._stores.tape import Extent, Tape
 from jreplay._views.base import EpisodeView
 from jreplay._views.transitions import read_transition
 
@@ -39,12 +39,12 @@ class Hindsight(EpisodeView):
 
     def _checked(self) -> Self:
         return self.replace(
-            horizon=_checks.whole_number("horizon", self.horizon),
-            gamma=_checks.real_number("gamma", self.gamma, most=1, dtype=float),
+            horizon=checks.whole_number("horizon", self.horizon),
+            gamma=checks.real_number("gamma", self.gamma, most=1, dtype=float),
         )
 
-    def _reach(self) -> Reach:
-        return Reach(ahead=1)
+    def _extent(self) -> Extent:
+        return Extent(ahead=1)
 
     def _least_slots(self) -> int:
         return self.horizon + 1
@@ -53,7 +53,7 @@ class Hindsight(EpisodeView):
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
         choices = store.steps_from(cursor, self.horizon)
-        steps = 1 + _random.below(_random.words(key, 2, len(position)), choices)
+        steps = 1 + random_bits.below(random_bits.words(key, 2, len(position)), choices)
         return HindsightTransition(
             **vars(read_transition(store, cursor, 1, self.gamma, None)),
             future_obs=store.observe(cursor.moved(steps), None),

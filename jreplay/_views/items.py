@@ -2,7 +2,7 @@
 
 import jax
 
-from jreplay._pytree import PyTree
+from jreplay._base.pytree import PyTree
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Rule
 from jreplay._stores.table import Table

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks, _cpu
-from jreplay._indexing import NOWHERE, first_true, take
-from jreplay._pytree import PyTree, static
-from jreplay._records import Sequence
+from jreplay._base import checks
+from jreplay._base.pytree import PyTree, static
+from jreplay._base.records import Sequence
+from jreplay._kernels import cpu
+from jreplay._kernels.indexing import NOWHERE, first_true, take
 from jreplay._stores.base import Store
-from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Reach, Tape, has
+from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack
 
 
@@ -49,26 +50,26 @@ class Sequences(EpisodeView):
 
     def _checked(self) -> Self:
         return self.replace(
-            length=_checks.whole_number("length", self.length),
-            burn_in=_checks.whole_number("burn_in", self.burn_in, least=0),
-            stride=_checks.whole_number("stride", self.stride, most=2**28),
-            cross_episodes=_checks.switch("cross_episodes", self.cross_episodes),
+            length=checks.whole_number("length", self.length),
+            burn_in=checks.whole_number("burn_in", self.burn_in, least=0),
+            stride=checks.whole_number("stride", self.stride, most=2**28),
+            cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
             stack=check_stack(self.stack),
-            time_major=_checks.switch("time_major", self.time_major),
+            time_major=checks.switch("time_major", self.time_major),
         )
 
     @property
     def _batch_axis(self) -> int:
         return int(self.time_major)
 
-    def _reach(self) -> Reach:
-        return Reach(self.length, self.burn_in, self.stack or 1, self.stride, self.cross_episodes)
+    def _extent(self) -> Extent:
+        return Extent(self.length, self.burn_in, self.stack or 1, self.stride, self.cross_episodes)
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Sequence:
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
-        row = _cpu.once(window.flat())
+        row = cpu.once(window.flat())
         marks = take(store.marks, row)
         starts = has(marks[:, self.burn_in : 0 : -1], ORIGIN if self.cross_episodes else FIRST)
         inside = -distance <= first_true(starts)[:, None]
@@ -79,7 +80,7 @@ class Sequences(EpisodeView):
             return jax.tree.map(lambda leaf: leaf[:, :-1], rows)
 
         # A final observation's row has no step, and holds zeros in every other column.
-        row, marks = _cpu.once(jnp.where(inside, row, NOWHERE)), steps(jnp.where(inside, marks, 0))
+        row, marks = cpu.once(jnp.where(inside, row, NOWHERE)), steps(jnp.where(inside, marks, 0))
         action, extras = steps(store.other.read(row))
         sequence = Sequence(
             obs=store.obs.read(row)
@@ -117,7 +118,7 @@ def sequence_priority(
         >>> print(jreplay.sequence_priority(errors, mask, eta=0.5))
         [2.5]
     """
-    share = _checks.real_number("eta", eta, most=1)
+    share = checks.real_number("eta", eta, most=1)
     errors, counts = jnp.asarray(td_error).astype(jnp.float32), jnp.asarray(mask).astype(bool)
     if errors.shape != counts.shape:
         raise ValueError(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay import _checks
-from jreplay._pytree import static
-from jreplay._records import Transition
+from jreplay._base import checks
+from jreplay._base.pytree import static
+from jreplay._base.records import Transition
 from jreplay._stores.base import Store
-from jreplay._stores.tape import TERMINATED, Cursor, Reach, Tape, has
+from jreplay._stores.tape import TERMINATED, Cursor, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack
 
 
@@ -41,13 +41,13 @@ class Transitions(EpisodeView):
 
     def _checked(self) -> Self:
         return self.replace(
-            n=_checks.whole_number("n", self.n),
-            gamma=_checks.real_number("gamma", self.gamma, most=1, dtype=float),
+            n=checks.whole_number("n", self.n),
+            gamma=checks.real_number("gamma", self.gamma, most=1, dtype=float),
             stack=check_stack(self.stack),
         )
 
-    def _reach(self) -> Reach:
-        return Reach(ahead=self.n, frames=self.stack or 1)
+    def _extent(self) -> Extent:
+        return Extent(ahead=self.n, frames=self.stack or 1)
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Transition:
         assert isinstance(store, Tape)

@@ -1,0 +1,1 @@
+"""What every layer shares: pytrees, records, checks of input and random numbers."""

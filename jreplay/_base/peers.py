@@ -1,0 +1,47 @@
+"""Inside `shard_map`: the few scalars that shards exchange, and the types of their state."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jreplay._base.pytree import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """Reductions over the mesh axes that a buffer is split along. With none, they do nothing."""
+
+    axes: tuple[str, ...] = ()
+    count: int = 1
+
+    def index(self) -> jax.Array:
+        return lax.axis_index(self.axes) if self.axes else jnp.int32(0)
+
+    def sum(self, value: PyTree) -> PyTree:
+        return lax.psum(value, self.axes) if self.axes else value
+
+    def max(self, value: jax.Array) -> jax.Array:
+        return lax.pmax(value, self.axes) if self.axes else value
+
+    def min(self, value: jax.Array) -> jax.Array:
+        return lax.pmin(value, self.axes) if self.axes else value
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The mesh axes of the `shard_map` that is being traced."""
+    return jax.sharding.get_abstract_mesh().manual_axes
+
+
+def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
+    """Inside the user's `shard_map`, types state as differing among the devices.
+
+    New state will as soon as anything is added, and a `scan` refuses a carry that changes its type.
+    It varies along the mesh axes that the array `like` does, or along all of them.
+    """
+    if not manual_axes():
+        return state
+    # Unlike `lax.pcast`, this takes leaves that vary already. XLA removes it.
+    either = jnp.any(lax.axis_index(manual_axes()) if like is None else like)
+    return jax.tree.map(lambda leaf: lax.select(either, leaf, leaf), state)

@@ -1,0 +1,71 @@
+"""Frozen keyword-only dataclasses that are pytrees."""
+
+import dataclasses
+from typing import Any, Self, TypeAlias, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jreplay._compat import pickles
+
+PyTree: TypeAlias = Any
+
+NODE_TYPES: list[type] = []
+"""Every node type of this package, for serializers that need them registered."""
+
+
+def static(**options: Any) -> Any:
+    """Declares a field that is part of the pytree's structure, and so known when tracing."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(
+    frozen_default=True, kw_only_default=True, field_specifiers=(static, dataclasses.field)
+)
+class Node:
+    """Subclasses become frozen keyword-only dataclasses, registered as pytrees."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
+        jax.tree_util.register_dataclass(cls)
+        NODE_TYPES.append(cls)
+
+    def __new__(cls, *args: Any, **_: Any) -> Self:
+        if len(args) > len(getattr(cls, "__match_args__", ())):
+            fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+            names = ", ".join(f"{field.name}=" for field in fields if field.kw_only) or "none"
+            raise TypeError(f"{cls.__name__} takes its options by keyword: {names}.")
+        return super().__new__(cls)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickles.with_current_names(type(self), state))
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with the given fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def _show(self, value: Any) -> str:
+        return repr(value)
+
+    def __repr__(self) -> str:
+        names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        shown = ", ".join(f"{name}={self._show(getattr(self, name))}" for name in names)
+        return f"{type(self).__name__}({shown})"
+
+
+class Setting(Node):
+    """A choice that the user passes to `init`. It prints as it was typed."""
+
+    def _show(self, value: Any) -> str:
+        if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return "<traced>"
+        if isinstance(value, jax.Array) and value.is_deleted():
+            return "<deleted>"
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            return "<on several hosts>"
+        if isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, np.floating):
+            return np.array2string(
+                np.asarray(value), separator=", ", threshold=6, formatter={"all": "{:g}".format}
+            )
+        return repr(value)

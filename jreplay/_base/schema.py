@@ -1,0 +1,266 @@
+"""The shapes and dtypes of an item, and the check of what users write against them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jreplay._base.checks import is_traced
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Step
+from jreplay._kernels.indexing import count
+
+Shape = tuple[int, ...]
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_WIDEST = {np.longdouble: np.float64, np.clongdouble: np.complex128}
+
+
+def is_key(dtype: Any) -> bool:
+    """Whether this is the dtype of typed PRNG keys."""
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def _kind(dtype: Any) -> int | None:
+    """The place in `_KINDS`: a value fits a field of its own kind or a later one."""
+    return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Returns a NumPy or JAX array of numbers or keys, without touching a device."""
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    try:
+        array = value if isinstance(value, jax.Array) or is_traced(value) else np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise TypeError(f"{name} must be an array or a number: {error}") from None
+    if not is_key(array.dtype) and _kind(array.dtype) is None:
+        if isinstance(value, int):
+            raise ValueError(
+                f"{name} is {value}, which fits no integer dtype. Store it as a float."
+            )
+        got = f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+        raise TypeError(f"{name} must be an array or a number, got {got}. Encode or remove it.")
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One leaf of an item. A `flag` is a bool that users may also write as 0 or 1."""
+
+    shape: Shape
+    dtype: Any
+    flag: bool = False
+
+    def _range(self) -> tuple[int, int]:
+        if self.dtype == jnp.bool_:
+            return 0, 1
+        return int(jnp.iinfo(self.dtype).min), int(jnp.iinfo(self.dtype).max)
+
+    def _misfits(self, value: Any) -> Any:
+        """Flags the entries that a cast would change; None if the dtypes rule that out."""
+        if value.dtype in (self.dtype, jnp.bool_) or _kind(self.dtype) not in (0, 1):
+            return None
+        if jnp.issubdtype(value.dtype, jnp.floating):
+            return (value != 0) & (value != 1)
+        (low, high), own = self._range(), jnp.iinfo(value.dtype)
+        if low <= own.min and own.max <= high:
+            return None
+        bounds = np.array([max(low, own.min), min(high, own.max)], value.dtype)
+        return (value < bounds[0]) | (value > bounds[1])
+
+    def _remedy(self) -> str:
+        if self.flag:
+            return "Pass bools."
+        if self.dtype.itemsize == 4 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            return "JAX stores 64-bit integers only with jax_enable_x64."
+        return "Give the example at init a wider dtype."
+
+    def check(self, name: str, array: Any, mask: Any = None) -> Any:
+        """Refuses a dtype or a concrete value that does not fit. Casts NumPy arrays.
+
+        Those are always copied: JAX may read them after the call, when the user has reused them.
+        """
+        if array.dtype == self.dtype:
+            return array.copy() if isinstance(array, np.ndarray) else array
+        got, wanted = _kind(array.dtype), _kind(self.dtype)
+        if got is None or wanted is None:
+            raise TypeError(
+                f"{name} is stored as {self.dtype}, got {array.dtype}. Write the kind of key that "
+                "the example at init had: jax.random.key_data and wrap_key_data convert them."
+            )
+        if got > max(wanted, 2 if self.flag else 1):
+            raise TypeError(
+                f"{name} is stored as {self.dtype}, got {array.dtype}, which would lose "
+                "information. Cast it, or give the example at init the dtype that you write."
+            )
+        if is_traced(array):
+            return array
+        misfits = self._misfits(array)
+        if misfits is not None and not is_traced(misfits):
+            misfits = np.asarray(misfits)
+            if mask is not None and not is_traced(mask):
+                misfits = misfits & _spread(np.asarray(mask, bool), misfits)
+            if misfits.any():
+                raise ValueError(
+                    f"{name} is stored as {self.dtype}, which holds {self._range()[0]} to "
+                    f"{self._range()[1]}, got {np.asarray(array)[misfits][0]}. {self._remedy()}"
+                )
+        if isinstance(array, jax.Array):
+            return array
+        with np.errstate(over="ignore"):
+            return array.astype(self.dtype)
+
+    def cast(self, value: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array | int]:
+        """Casts a checked value, and counts the unmasked entries that did not fit."""
+        if value.dtype == self.dtype:
+            return value, 0
+        misfits = self._misfits(value)
+        lost = 0 if misfits is None else count(misfits & _spread(mask, misfits))
+        return value.astype(self.dtype), lost
+
+
+FLAG = Field((), np.dtype(bool), flag=True)
+
+
+def _spread(mask: Any, like: Any) -> Any:
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """A pytree of fields, in a form that can be hashed."""
+
+    structure: Any
+    fields: tuple[Field, ...]
+    paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, fields: PyTree) -> "Schema":
+        """Flattens a pytree whose leaves are `Field`s."""
+        leaves, structure = jax.tree.flatten_with_path(fields)
+        paths = tuple(jax.tree_util.keystr(path) for path, _ in leaves)
+        return cls(structure, tuple(field for _, field in leaves), paths)
+
+    def tree(self) -> PyTree:
+        """The inverse of `of`."""
+        return self.structure.unflatten(self.fields)
+
+    def check(self, item: PyTree, lead: "LeadingAxes", mask: Any, root: str = "") -> list[Any]:
+        """Returns the leaves of what the user wrote, or raises."""
+        root = root or ("items" if lead.timed else "item")
+        try:
+            leaves = self.structure.flatten_up_to(item)
+        except (ValueError, TypeError):
+            raise self._structure_error(root, item) from None
+        checked = []
+        for path, field, leaf in zip(self.paths, self.fields, leaves, strict=True):
+            if leaf is None or isinstance(leaf, dict):
+                raise self._structure_error(root, item)
+            array = as_array(root + path, leaf)
+            lead.check(root + path, array.shape, field.shape)
+            checked.append(field.check(root + path, array, mask))
+        return checked
+
+    def _structure_error(self, root: str, item: PyTree) -> ValueError:
+        leaves, structure = jax.tree.flatten_with_path(item)
+        given = [jax.tree_util.keystr(path) for path, _ in leaves]
+        faults = [f"{root}{path} is missing" for path in self.paths if path not in given]
+        faults += [f"{root}{path} is surplus" for path in given if path not in self.paths]
+        return ValueError(
+            f"{root} must have the structure of the example given to init"
+            f"{': ' if faults else ''}{', '.join(faults[:8])}. "
+            f"Expected {self.structure}, got {structure}."
+        )
+
+
+@dataclasses.dataclass
+class LeadingAxes:
+    """The axes that come before a field's own: `[*streams]`, or `[T, *streams]` if `timed`.
+
+    The first array checked decides T.
+    """
+
+    streams: Shape
+    timed: bool
+    steps: int | None = None
+
+    def check(self, name: str, got: Shape, own: Shape) -> None:
+        """Refuses any other shape, and guesses what went wrong."""
+        each = self.streams + own
+        if self.timed and self.steps is None and len(got) == len(each) + 1:
+            self.steps = got[0]
+        time: tuple[Any, ...] = ("T" if self.steps is None else self.steps,) if self.timed else ()
+        if got == time + each:
+            return
+        if self.timed and got == each:
+            fix = "It has no time axis: use add for a single step."
+        elif not self.timed and got[1:] == each and got:
+            fix = "It has one axis too many: use extend for several steps"
+            fix += "." if self.streams else ", or init with streams=N for several environments."
+        elif self.streams and got[len(time) :] == own:
+            fix = f"The stream axis is missing: this buffer has streams={self.streams}."
+        elif self.timed and got[1:] == each:
+            fix = "Every field, the mask and the priority need the same number of steps."
+        elif self.timed and got[: len(self.streams)] + got[len(self.streams) + 1 :] == each:
+            fix = "Time comes first, as lax.scan stacks it: move that axis to the front."
+        else:
+            fix = "Nothing is broadcast, and the example at init has no stream or time axis."
+        expected = f"({', '.join(map(str, time + each))}{',' * (len(time + each) == 1)})"
+        raise ValueError(f"{name} must have shape {expected}, got {got}. {fix}")
+
+
+def check_mask(mask: Any, lead: LeadingAxes) -> Any:
+    """Returns the mask as an array of bools or of 0/1 numbers; None stays None."""
+    if mask is None:
+        return None
+    array = as_array("mask", mask)
+    lead.check("mask", array.shape, ())
+    return FLAG.check("mask", array)
+
+
+def check_priority(priority: Any) -> Any:
+    """Returns an array of real numbers. Finite ones stay finite in float32."""
+    array = as_array("priority", priority)
+    if _kind(array.dtype) not in (0, 1, 2):
+        raise TypeError(f"priority must be real numbers, such as TD errors, got {array.dtype}.")
+    if array.dtype == np.float64:
+        xp = np if isinstance(array, np.ndarray) else jnp
+        largest = float(np.finfo(np.float32).max)
+        array = xp.where(xp.isfinite(array), xp.clip(array, -largest, largest), array)
+    return array.astype(np.float32) if isinstance(array, np.ndarray) else array
+
+
+def field_of(name: str, leaf: Any) -> Field:
+    """Returns the field that stores values like this one."""
+    array = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else as_array(name, leaf)
+    dtype = array.dtype
+    if not is_key(dtype):
+        # JAX has neither long doubles nor the other byte order, which files can bring.
+        dtype = np.dtype(_WIDEST.get(dtype.type, dtype.type))
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return Field(tuple(array.shape), dtype)
+
+
+def fields_of(example: PyTree) -> PyTree:
+    """Returns the example with a `Field` in place of each leaf."""
+
+    def field(path: Any, leaf: Any) -> Field:
+        return field_of("example" + jax.tree_util.keystr(path), leaf)
+
+    if not jax.tree.leaves(example):
+        raise ValueError("example holds no arrays. Pass one item like those that you will add.")
+    if not isinstance(example, Step):
+        return jax.tree.map_with_path(field, example)
+    # Many environments pay a Python 0 first and fractions later.
+    reward = jax.tree.map(lambda r: float(r) if isinstance(r, int) else r, example.reward)
+    fields = jax.tree.map_with_path(field, example.replace(reward=reward))
+
+    def as_flag(field: Field) -> Field:
+        return dataclasses.replace(field, flag=field.dtype == jnp.bool_)
+
+    return fields.replace(
+        terminated=jax.tree.map(as_flag, fields.terminated),
+        truncated=jax.tree.map(as_flag, fields.truncated),
+    )

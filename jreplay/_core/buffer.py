@@ -1,0 +1,171 @@
+"""The `Buffer` pytree, and `init`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jreplay._base import checks
+from jreplay._base.peers import mark_varying
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.schema import Schema, Shape, fields_of
+from jreplay._core.config import (
+    SHARD,
+    Config,
+    check_capacity,
+    check_sharding,
+    check_streams,
+)
+from jreplay._core.shard import Shard
+from jreplay._samplers.base import Sampler
+from jreplay._samplers.uniform import Uniform
+from jreplay._stores.eviction import Overwrite, WhenFull
+from jreplay._views.base import View
+from jreplay._views.items import Items
+
+
+class Buffer(Node):
+    """A replay buffer: an immutable pytree that `init` makes. Its fields are private.
+
+    Examples:
+        >>> jreplay.add(jreplay.init(jnp.zeros(4), 1000, streams=2), jnp.ones((2, 4)))
+        Buffer(size=2, capacity=1000, streams=(2,), view=Items(), sampler=Uniform(replace=True),
+               when_full=Overwrite, 16.1 kB)
+    """
+
+    _shard: Shard
+    _config: Config = static()
+
+    @property
+    def _stacked(self) -> Shape:
+        """The leading axes that `vmap` gave every leaf."""
+        shape = np.shape(self._shard.max_priority)
+        return shape[: len(shape) - len(self._config.shard_axis)]
+
+    def _shown(self, setting: Any) -> Any:
+        """Every shard has the same settings."""
+        is_sharded = self._config.mesh is not None and _is_on_hand(setting)
+        return np.asarray(setting)[..., 0] if is_sharded else setting
+
+    def __repr__(self) -> str:
+        config, leaves = self._config, jax.tree.leaves(self)
+        facts = [f"capacity={config.capacity}", f"streams={config.streams}"]
+        if not leaves or not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in leaves):
+            return f"Buffer({', '.join(facts)}, leaves that are not arrays)"
+        ring, view, sampler = self._shard.store.ring, self._shard.view, self._shard.sampler
+        size: Any = "?"
+        if _is_on_hand(ring.held):
+            ready = np.asarray(ring.held) - (
+                0 if ring.waiting is None else np.asarray(ring.waiting)
+            )
+            size = ready.reshape(*self._stacked, -1).sum(-1).tolist()
+        view, sampler = jax.tree.map(self._shown, (view, sampler))
+        facts = [f"size={size}", *facts, f"view={view}", f"sampler={sampler}"]
+        facts.append(f"when_full={config.when_full}")
+        if config.mesh is not None:
+            facts.append(f"shards={config.peers.count}")
+        if self._stacked:
+            facts.append(f"stacked={self._stacked}")
+        facts.append(format_bytes(sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)))
+        return f"Buffer({', '.join(facts)})"
+
+
+def _is_on_hand(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array) and not checks.is_traced(leaf):
+        return not leaf.is_deleted() and leaf.is_fully_addressable
+    return isinstance(leaf, np.ndarray)
+
+
+def format_bytes(number: float) -> str:
+    """Returns a size such as "1.5 MB"."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if number >= scale:
+            return f"{number / scale:.1f} {unit}"
+    return f"{number:.0f} B"
+
+
+def check_buffer(buffer: Any) -> Config:
+    """Accepts one buffer, and returns its config."""
+    checks.instance("buffer", buffer, Buffer, "a Buffer from jreplay.init")
+    if buffer._stacked:
+        raise ValueError(
+            f"buffer is a stack of buffers with leading shape {buffer._stacked}. Call this under "
+            "jax.vmap, or take one of them with jax.tree.map(lambda x: x[0], buffer)."
+        )
+    return buffer._config
+
+
+def check_sampler(sampler: Any) -> Sampler:
+    """Accepts a sampler with settings in range."""
+    checks.instance("sampler", sampler, Sampler, "Uniform(), Prioritized() or Ranked()")
+    return sampler._checked()
+
+
+def check_view(view: Any) -> View:
+    """Accepts a view with settings in range."""
+    checks.instance("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
+    return view._checked()
+
+
+def check_when_full(when_full: Any) -> WhenFull:
+    """Accepts an eviction rule."""
+    checks.instance("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
+    return when_full._checked()
+
+
+def init(
+    example: PyTree,
+    capacity: int | float,
+    *,
+    streams: int | tuple[int, ...] = (),
+    view: View = Items(),
+    sampler: Sampler = Uniform(),
+    when_full: WhenFull = Overwrite(),
+    sharding: NamedSharding | None = None,
+) -> Buffer:
+    """Returns an empty buffer.
+
+    Args:
+        example: One item, without stream or time axes, of arrays, scalars or `ShapeDtypeStruct`s.
+            Only its shapes and dtypes are used. `Items` takes any pytree, the other views a `Step`.
+        capacity: The places in all streams together, rounded up to a multiple of their number.
+            Under `Items` a place holds an item. Under the other views it holds an observation, so
+            an episode of k steps takes k + 1.
+        streams: The writers that step in parallel: `N` environments, or a shape such as
+            `(environments, agents)`. Each has its own write head and its own episodes.
+        view: What a drawn position becomes: `Items`, `Transitions`, `Sequences` or `Hindsight`.
+        sampler: Which positions are drawn: `Uniform`, `Prioritized` or `Ranked`.
+        when_full: What a write does to a full stream: `Overwrite`, `Reservoir` or `Reject`.
+        sharding: Splits the first stream axis over devices, as in
+            `NamedSharding(mesh, PartitionSpec("data"))`.
+
+    Examples:
+        >>> buffer = jreplay.init(
+        ...     step, 100_000, streams=16,
+        ...     view=jreplay.Transitions(n=3, gamma=0.99), sampler=jreplay.Prioritized(),
+        ... )
+        >>> print(jreplay.size(buffer))
+        0
+    """
+    view, when_full, shape = check_view(view), check_when_full(when_full), check_streams(streams)
+    config = Config(
+        Schema.of(view._fields(fields_of(example), when_full)),
+        shape,
+        check_capacity(capacity, shape, view),
+        type(when_full).__name__,
+        *check_sharding(sharding, shape),
+    )
+    return _init(config, view, check_sampler(sampler), when_full)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(config: Config, *settings: Any) -> Buffer:
+    def empty(view: View, sampler: Sampler, when_full: WhenFull) -> Shard:
+        fields, streams = config.schema.tree(), config.local_streams
+        return Shard.empty(fields, streams, config.slots, view, sampler, when_full, config.peers)
+
+    shard = config.run(empty, settings, (None, None, None), SHARD)
+    return Buffer(_shard=mark_varying(shard), _config=config)

@@ -1,0 +1,159 @@
+"""The static facts about a buffer, and running a shard's methods where the shards are."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jreplay._base import checks
+from jreplay._base.peers import Peers, manual_axes
+from jreplay._base.pytree import PyTree
+from jreplay._base.schema import Schema, Shape
+from jreplay._views.base import View
+
+Split = int | None
+"""The axis of an array that is divided among the shards; None if each has all of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What is known of a buffer when tracing. A sharded one's leaves lead with `[shards]`."""
+
+    schema: Schema
+    streams: Shape
+    slots: int
+    when_full: str
+    mesh: Mesh | None = None
+    peers: Peers = Peers()
+
+    @property
+    def capacity(self) -> int:
+        return math.prod(self.streams) * self.slots
+
+    @property
+    def local_streams(self) -> int:
+        return math.prod(self.streams) // self.peers.count
+
+    @property
+    def shard_axis(self) -> Shape:
+        """The leading axes that every leaf has because of sharding."""
+        return () if self.mesh is None else (self.peers.count,)
+
+    def spec(self, split: Split) -> PartitionSpec:
+        return PartitionSpec() if split is None else PartitionSpec(*[None] * split, self.peers.axes)
+
+    def share(self, name: str, total: int) -> int:
+        """Returns each shard's part of a batch."""
+        if total % self.peers.count:
+            raise ValueError(
+                f"{name} must be a multiple of the buffer's {self.peers.count} shards, "
+                f"got {total}: each device works on an equal share."
+            )
+        return total // self.peers.count
+
+    def check_whole(self, name: str, values: PyTree) -> None:
+        """Refuses traced arrays split along explicit mesh axes, if the buffer is not sharded."""
+        for leaf in jax.tree.leaves(values) if self.mesh is None else ():
+            if any(axes is not None for axes in jax.typeof(leaf).sharding.spec):
+                raise ValueError(
+                    f"{name} is split over devices, as {jax.typeof(leaf)}, but the buffer is not. "
+                    "Pass sharding to init, or gather the array with jax.sharding.reshard."
+                )
+
+    def run(
+        self, function: Callable[..., Any], args: PyTree, splits: PyTree, results: PyTree
+    ) -> Any:
+        """Calls `function(*args)` on every shard.
+
+        `splits` and `results` give a `Split` for each argument and result, or `SHARD` for a state.
+        """
+        if self.mesh is None:
+            return function(*args)
+        if inside := set(self.peers.axes) & set(manual_axes()):
+            raise ValueError(
+                f"This buffer is already split along {', '.join(map(repr, sorted(inside)))}, so it "
+                "cannot be used inside shard_map. Call this outside shard_map, or give each device "
+                "a buffer made without sharding."
+            )
+
+        def each(change: Callable[[Any, Any], Any], splits: PyTree, values: PyTree) -> PyTree:
+            def subtree(split: Any, value: PyTree) -> PyTree:
+                return jax.tree.map(lambda leaf: change(split, leaf), value)
+
+            return jax.tree.map(subtree, splits, values, is_leaf=lambda split: split is None)
+
+        def specs(splits: PyTree) -> PyTree:
+            return jax.tree.map(spec, splits, is_leaf=lambda split: split is None)
+
+        def spec(split: Any) -> PartitionSpec:
+            return self.spec(0 if split is SHARD else split)
+
+        def local(*args: Any) -> Any:
+            args = each(lambda split, x: x[0] if split is SHARD else x, splits, args)
+            return each(lambda split, x: x[None] if split is SHARD else x, results, function(*args))
+
+        def place(split: Any, leaf: Any) -> jax.Array:
+            return jax.sharding.reshard(leaf, NamedSharding(mesh, spec(split)))
+
+        mesh = self.mesh
+        if self.peers.axes[0] in mesh.explicit_axes:  # There shard_map moves nothing by itself.
+            args = each(place, splits, args)
+        return jax.shard_map(
+            local, mesh=mesh, in_specs=specs(splits), out_specs=specs(results), check_vma=False
+        )(*args)
+
+
+SHARD = "shard"
+
+
+def check_streams(streams: Any) -> Shape:
+    """Accepts a number of streams or a shape."""
+    axes = streams if isinstance(streams, tuple | list) else (streams,)
+    return tuple(checks.whole_number("streams", axis) for axis in axes)
+
+
+def check_capacity(capacity: Any, streams: Shape, view: View) -> int:
+    """Returns the places that each stream gets."""
+    total, number = checks.whole_number("capacity", capacity), math.prod(streams)
+    slots, least = -(-total // number), view._least_slots()
+    if slots < least:
+        raise ValueError(
+            f"capacity={total} leaves {slots} places for each of {number} streams, but one window "
+            f"of {view} needs {least}. Use a capacity of at least {least * number}."
+        )
+    if slots * number >= 1.25 * checks.MAX_CAPACITY:
+        raise ValueError(
+            f"capacity={total} rounds up to {slots * number:,} for {number:,} streams, far above "
+            f"{checks.MAX_CAPACITY:,}. Use fewer streams."
+        )
+    return slots
+
+
+def check_sharding(sharding: Any, streams: Shape) -> tuple[Mesh | None, Peers]:
+    """Returns the mesh and the axes of it that the first stream axis is split along."""
+    if sharding is None:
+        return None, Peers()
+    wanted = 'a NamedSharding such as NamedSharding(mesh, PartitionSpec("data"))'
+    checks.instance("sharding", sharding, NamedSharding, wanted)
+    first, *rest = tuple(sharding.spec) or (None,)
+    if first is None or any(axis is not None for axis in rest):
+        raise ValueError(
+            f"sharding must split the first stream axis and no other, got {sharding.spec}. "
+            f"Pass {wanted}."
+        )
+    axes = first if isinstance(first, tuple) else (first,)
+    if len({axis in sharding.mesh.explicit_axes for axis in axes}) > 1:
+        raise ValueError(
+            f"sharding splits the streams along {axes}, of which some are explicit mesh axes and "
+            "some automatic. Give them one AxisType."
+        )
+    shards = math.prod(sharding.mesh.shape[axis] for axis in axes)
+    if not streams or streams[0] % shards:
+        raise ValueError(
+            f"The first axis of streams must be a multiple of the {shards} shards, got "
+            f"streams={streams}: each device keeps whole streams."
+        )
+    return sharding.mesh, Peers(axes, shards)

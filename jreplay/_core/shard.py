@@ -1,0 +1,220 @@
+"""One device's part of a buffer: the one place where views meet samplers.
+
+Everything here is traced, and takes arguments that are already checked, with one flat stream axis.
+"""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jreplay._base.peers import Peers, mark_varying
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.records import Batch, Stats
+from jreplay._kernels import cpu
+from jreplay._kernels.indexing import NOWHERE, count, iota, put, running_max, take
+from jreplay._samplers.base import Draw, Sampler
+from jreplay._stores.base import Store, WriteResult
+from jreplay._stores.eviction import WhenFull
+from jreplay._views.base import View
+
+COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
+_MOST = 2**31 - 1
+
+
+class Shard(Node):
+    """The state of a buffer. Its methods are the verbs, less the checks."""
+
+    view: View
+    sampler: Sampler
+    store: Store
+    priority: jax.Array | None
+    """`float32[positions]`, absolute and raw. None until a sampler needs them."""
+    index: Any
+    max_priority: jax.Array
+    ignored: jax.Array
+    """`int32[len(COUNTERS)]`."""
+    peers: Peers = static()
+
+    @classmethod
+    def empty(
+        cls,
+        fields: PyTree,
+        streams: int,
+        slots: int,
+        view: View,
+        sampler: Sampler,
+        when_full: WhenFull,
+        peers: Peers,
+    ) -> Self:
+        rule = when_full._rule(peers.index() * streams + iota(streams), slots)
+        store = view._store(fields, streams, slots, rule)
+        return cls(
+            view=view,
+            sampler=sampler,
+            store=store,
+            priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
+            index=sampler._empty(store.ring),
+            max_priority=jnp.float32(1),
+            ignored=jnp.zeros(len(COUNTERS), jnp.int32),
+            peers=peers,
+        )
+
+    def counted(self, **amounts: jax.Array | int) -> Self:
+        """Adds to the counters, which stop at their largest value."""
+        if all(isinstance(amount, int) and amount == 0 for amount in amounts.values()):
+            return self
+        extra = jnp.stack([jnp.asarray(amounts.get(name, 0), jnp.int32) for name in COUNTERS])
+        return self.replace(ignored=self.ignored + jnp.minimum(extra, _MOST - self.ignored))
+
+    def _refreshed(self, touched: jax.Array | None) -> Self:
+        """Tells the sampler the present state of these positions."""
+        if touched is None or self.priority is None:
+            return self
+        position = cpu.once(touched.reshape(-1))
+        ready = self.store.ring.is_ready(position)
+        index = self.sampler._refresh(self.index, position, self.priority, ready)
+        return self.replace(index=index)
+
+    def reindexed(self) -> Self:
+        """Builds the sampler's index from the raw priorities."""
+        ring = self.store.ring
+        index = mark_varying(self.sampler._empty(ring), like=ring.held)
+        return self.replace(index=index)._refreshed(iota(ring.positions))
+
+    def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
+        store, written = self.store.write(items, mask)
+        shard = self.replace(store=store).counted(rejected=written.rejected)
+        if self.priority is None:
+            return shard
+        if priority is None or not self.sampler._uses_priorities:
+            priority = jnp.full(mask.shape, self.max_priority)
+        else:
+            shard, priority = shard._accept(written, jnp.abs(priority))
+        stored = put(self.priority, written.position, priority)
+        shard = shard.replace(priority=stored)
+        if written.touched is not None:
+            return shard._refreshed(written.touched)
+        position = written.position.reshape(-1)
+        index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
+        return shard.replace(index=index)
+
+    def _accept(self, written: WriteResult, priority: jax.Array) -> tuple[Self, jax.Array]:
+        """Raises the maximum, and gives the default of its time to any priority that is no use."""
+        finite = jnp.isfinite(priority)
+        accepted = jnp.where(written.admitted & finite, priority, 0)
+        default, largest = running_max(self.max_priority, jnp.max(accepted, axis=1))
+        shard = self.replace(max_priority=self.peers.max(largest))
+        shard = shard.counted(nonfinite_priorities=count(written.admitted & ~finite))
+        return shard, jnp.where(finite, priority, default[:, None])
+
+    def update(self, id: jax.Array, priority: jax.Array) -> Self:
+        if self.priority is None or not self.sampler._uses_priorities:
+            return self
+        named = id[:, 0] != 0
+        position = self.store.find(self._place(id), id[:, 1])
+        position = cpu.once(position)
+        fresh = position != NOWHERE
+        finite = jnp.isfinite(priority)
+        position = cpu.once(jnp.where(fresh & finite, position, NOWHERE))
+        priority = jnp.where(fresh & finite, jnp.abs(priority), 0)
+        # Zero, then the maximum: repeated ids have the same winner on every backend.
+        stored = put(
+            put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
+        )
+        largest, stale, nonfinite = _summary(priority, named & ~fresh, fresh & ~finite)
+        return self.replace(
+            priority=stored,
+            index=self.sampler._refresh(self.index, position, stored, None),
+            max_priority=self.peers.max(jnp.maximum(self.max_priority, largest)),
+        ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
+
+    def sample(self, key: jax.Array, size: int, beta: jax.Array | None) -> Batch:
+        if self.peers.axes:
+            key = jax.random.fold_in(key, self.peers.index())
+        draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
+        return self._batch(draw, jax.random.fold_in(key, 0))
+
+    def _first_place(self) -> jax.Array:
+        """An id is the store's name with the place counted from 1, over all shards."""
+        return 1 + self.peers.index() * self.store.places
+
+    def _place(self, id: jax.Array) -> jax.Array:
+        return id[:, 0].astype(jnp.int32) - self._first_place()
+
+    def own(self, id: jax.Array) -> jax.Array:
+        """Blanks the ids of other shards, so that `update` does not count them as stale."""
+        place = self._place(id)[:, None]
+        return jnp.where((place >= 0) & (place < self.store.places), id, 0)
+
+    def _batch(self, draw: Draw, key: Any) -> Batch:
+        draw = draw._replace(position=cpu.once(draw.position))
+        ring, valid = self.store.ring, draw.position != NOWHERE
+        place, stamp = self.store.name(draw.position)
+        id = jnp.stack([(place + self._first_place()).astype(jnp.uint32), stamp], axis=1)
+        stream = ring.stream_of(draw.position) + self.peers.index() * ring.streams
+        return Batch(
+            data=self.view._read(self.store, draw.position, key),
+            id=jnp.where(valid[:, None], id, 0),
+            stream=jnp.where(valid, stream, 0),
+            probability=draw.probability,
+            weight=draw.weight,
+            valid=valid,
+        )
+
+    def pop(self, number: int) -> tuple[Self, Batch]:
+        store, position = self.store.pop(number)
+        certain = (position != NOWHERE).astype(jnp.float32)
+        batch = self._batch(Draw(position, certain, certain), key=None)
+        return self.replace(store=store)._refreshed(position), batch
+
+    def truncate(self, mask: jax.Array) -> Self:
+        store, touched = self.store.truncate(mask)
+        return self.replace(store=store)._refreshed(touched)
+
+    def cleared(self) -> Self:
+        return self.replace(
+            store=self.store.cleared(),
+            index=self.sampler._empty(self.store.ring),
+            max_priority=jnp.ones_like(self.max_priority),
+        )
+
+    def resized(self, slots: int, keep_ids: bool) -> Self:
+        store, source = self.store.resized(slots)
+        if not keep_ids:
+            store = store.replace(ring=store.ring.renamed())
+        priority = None if self.priority is None else take(self.priority, source)
+        return self.replace(store=store, priority=priority).reindexed()
+
+    def with_sampler(self, sampler: Sampler) -> Self:
+        priority = self.priority
+        if priority is None and sampler._uses_priorities:
+            priority = jnp.full(self.store.ring.positions, self.max_priority)
+        return self.replace(sampler=sampler, priority=priority).reindexed()
+
+    def size(self) -> jax.Array:
+        return self.peers.sum(self.store.ring.size())
+
+    def is_full(self) -> jax.Array:
+        return self.peers.max(jnp.max(self.store.space())) == 0
+
+    def stats(self) -> Stats:
+        ignored = self.ignored
+        if self.peers.axes:  # Summed in halves, so that the total saturates too.
+            high, low = self.peers.sum(ignored >> 16), self.peers.sum(ignored & 0xFFFF)
+            high += low >> 16
+            ignored = jnp.where(high >= 1 << 15, _MOST, (high << 16) | (low & 0xFFFF))
+        counts = dict(zip(COUNTERS, ignored, strict=True))
+        return Stats(size=self.size(), max_priority=self.max_priority, **counts)
+
+
+def _summary(priority: jax.Array, *flags: jax.Array) -> tuple[jax.Array, ...]:
+    """The largest priority and the number of each kind of flag, in one pass."""
+
+    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return lax.max(a[0], b[0]), *map(lax.add, a[1:], b[1:])
+
+    rows = (priority, *(flag.astype(jnp.int32) for flag in flags))
+    return lax.reduce(rows, tuple(np.zeros((), row.dtype) for row in rows), join, (0,))

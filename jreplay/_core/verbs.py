@@ -1,0 +1,462 @@
+"""The pure functions on a buffer. Each checks its arguments, then makes one compiled call."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jreplay._base import checks
+from jreplay._base.peers import mark_varying
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch, Stats
+from jreplay._base.schema import FLAG, LeadingAxes, as_array, check_mask, check_priority, is_key
+from jreplay._core.buffer import Buffer, check_buffer, check_sampler
+from jreplay._core.config import SHARD, Split, check_capacity
+from jreplay._core.shard import Shard
+from jreplay._samplers.base import Sampler
+
+
+def _read(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) -> Any:
+    """Calls a method on each shard, with arguments that all of them share."""
+    splits = (SHARD, *[None] * len(args))
+    return buffer._config.run(method, (buffer._shard, *args), splits, result)
+
+
+def _change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: Any) -> Buffer:
+    """Calls a method that returns a new shard, with arguments divided along one axis."""
+    splits = (SHARD, *[split] * len(args))
+    return buffer.replace(_shard=buffer._config.run(method, (buffer._shard, *args), splits, SHARD))
+
+
+def _rebuild(buffer: Buffer, method: Callable[..., Shard], *args: Any) -> Buffer:
+    """Calls a method that makes some of a shard's arrays anew."""
+    return mark_varying(_change(buffer, method, None, *args), like=buffer._shard.store.ring.held)
+
+
+def add(
+    buffer: Buffer,
+    item: PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    priority: ArrayLike | None = None,
+) -> Buffer:
+    """Returns the buffer with one more item in each stream.
+
+    Args:
+        buffer: The buffer.
+        item: Like the example given to `init`, with leaves `[*streams, ...]`.
+        mask: `[*streams]`. Where it is false, the stream did not step and nothing changes.
+        priority: `[*streams]`, raw TD errors. The default, which also replaces NaN and infinity, is
+            the largest of 1 and all priorities accepted since `init` or `clear`.
+
+    Examples:
+        >>> buffer = jreplay.init(0.0, 100, streams=3)
+        >>> buffer = jreplay.add(buffer, jnp.ones(3), mask=jnp.array([True, False, True]))
+        >>> print(jreplay.size(buffer))
+        2
+    """
+    return write(buffer, *check_write(buffer, item, mask, priority, timed=False), timed=False)
+
+
+def extend(
+    buffer: Buffer,
+    items: PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    priority: ArrayLike | None = None,
+) -> Buffer:
+    """Returns the buffer after T calls of `add`, done as one bulk write.
+
+    Args:
+        buffer: The buffer.
+        items: Leaves `[T, *streams, ...]`, as `lax.scan` stacks them. T may exceed the capacity.
+        mask: `[T, *streams]`, as in `add`.
+        priority: `[T, *streams]`, as in `add`.
+
+    Examples:
+        >>> buffer = jreplay.extend(jreplay.init(0.0, 100, streams=3), jnp.ones((20, 3)))
+        >>> print(jreplay.size(buffer))
+        60
+    """
+    return write(buffer, *check_write(buffer, items, mask, priority, timed=True), timed=True)
+
+
+def check_write(
+    buffer: Buffer, items: PyTree, mask: Any, priority: Any, *, timed: bool
+) -> tuple[list[Any], Any, Any]:
+    """Returns the arguments of `write`, or raises."""
+    config = check_buffer(buffer)
+    lead = LeadingAxes(config.streams, timed)
+    mask = check_mask(mask, lead)
+    leaves = config.schema.check(items, lead, mask)
+    if priority is not None:
+        priority = check_priority(priority)
+        lead.check("priority", priority.shape, ())
+    if timed:
+        checks.whole_number("The number of steps in items", lead.steps, least=0, most=2**28)
+    return leaves, mask, priority
+
+
+@functools.partial(jax.jit, static_argnames="timed")
+def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed: bool) -> Buffer:
+    """The compiled part of `add` and `extend`."""
+    config = buffer._config
+    config.check_whole("What is written", (leaves, mask, priority))
+    lead = (len(leaves[0]) if timed else 1, config.local_streams)
+
+    def local(shard: Shard, leaves: list[Any], mask: Any, priority: Any) -> Shard:
+        mask, misfits = _local_mask(mask, lead)
+        values = []
+        for field, leaf in zip(config.schema.fields, leaves, strict=True):
+            value, lost = field.cast(leaf.reshape(lead + field.shape), mask)
+            values.append(value)
+            misfits += lost
+        if priority is not None:
+            priority = _local_priority(priority).reshape(lead)
+        items = config.schema.structure.unflatten(values)
+        return shard.write(items, mask, priority).counted(misfits=misfits)
+
+    return _change(buffer, local, int(timed), leaves, mask, priority) if lead[0] else buffer
+
+
+def _local_mask(mask: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:
+    everywhere = jnp.ones(shape, bool)
+    return (everywhere, 0) if mask is None else FLAG.cast(mask.reshape(shape), everywhere)
+
+
+def _local_priority(priority: jax.Array) -> jax.Array:
+    return lax.stop_gradient(priority).astype(jnp.float32)
+
+
+def sample(
+    buffer: Buffer, key: jax.Array, batch_size: int, *, beta: ArrayLike | None = None
+) -> Batch:
+    """Draws a batch. The buffer does not change.
+
+    Args:
+        buffer: The buffer. If it has nothing to draw, no row is `valid` and all weights are 0.
+        key: A typed or legacy PRNG key.
+        batch_size: B. Static.
+        beta: Overrides the sampler's `beta`, so that a schedule can anneal it. May be traced.
+
+    Returns:
+        A `Batch` with leaves `[B, ...]`.
+
+    Examples:
+        >>> buffer = jreplay.add(jreplay.init(0.0, 100), 7.0)
+        >>> print(jreplay.sample(buffer, key, 3).data)
+        [7. 7. 7.]
+    """
+    size, beta = check_sample(buffer, batch_size, beta)
+    return draw(buffer, checks.random_key("key", key), size, beta)
+
+
+def check_sample(buffer: Buffer, batch_size: Any, beta: Any) -> tuple[int, Any]:
+    """Returns the last arguments of `draw`, or raises."""
+    size = check_buffer(buffer).share("batch_size", checks.whole_number("batch_size", batch_size))
+    return size, None if beta is None else checks.real_number("beta", beta)
+
+
+def _batch_splits(buffer: Buffer) -> Batch:
+    rows: Any = 0
+    data = buffer._shard.view._batch_axis
+    return Batch(data=data, id=rows, stream=rows, probability=rows, weight=rows, valid=rows)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def draw(buffer: Buffer, key: jax.Array, size: int, beta: Any) -> Batch:
+    """The compiled part of `sample`."""
+
+    def local(shard: Shard, key: jax.Array, beta: Any) -> Batch:
+        return shard.sample(key, size, beta)
+
+    return _read(buffer, local, _batch_splits(buffer), key, beta)
+
+
+def update(
+    buffer: Buffer, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None
+) -> Buffer:
+    """Returns the buffer with new priorities for drawn rows. Does nothing under `Uniform`.
+
+    Among repeats of an id, the largest absolute value wins. An id whose item has left since is
+    ignored, and so is a NaN or infinite priority; `stats` counts both.
+
+    Args:
+        buffer: The buffer.
+        id: `batch.id`, or some rows of it, under any leading axes. With a sharded buffer, keep
+            each row of `[B]` ids in the part of the batch where it came: elsewhere it is stale.
+        priority: Raw TD errors, one for each row of `id`: `[B]`.
+        mask: `[B]`, or one flag for all rows. Where it is false, nothing changes or is counted.
+
+    Examples:
+        >>> buffer = jreplay.add(jreplay.init(0.0, 100, sampler=jreplay.Prioritized()), 7.0)
+        >>> batch = jreplay.sample(buffer, key, 2)
+        >>> buffer = jreplay.update(buffer, batch.id, jnp.array([0.5, -4.0]))
+        >>> print(jreplay.stats(buffer).max_priority)
+        4.0
+    """
+    return reprioritize(buffer, *check_update(buffer, id, priority, mask))
+
+
+def check_update(buffer: Buffer, id: Any, priority: Any, mask: Any) -> tuple[Any, Any, Any]:
+    """Returns the arguments of `reprioritize`, or raises."""
+    config = check_buffer(buffer)
+    if getattr(id, "dtype", None) != jnp.uint32 or id.shape[-1:] != (2,):
+        got = f"{id.dtype}{list(id.shape)}" if hasattr(id, "dtype") else f"a {type(id).__name__}"
+        raise TypeError(f"id must be batch.id from sample, or rows of it, got {got}.")
+    priority = check_priority(priority)
+    if priority.shape != id.shape[:-1]:
+        raise ValueError(
+            f"priority must have shape {id.shape[:-1]}, one number for each id, got "
+            f"{priority.shape}. Nothing is broadcast: reduce the errors to one a row."
+        )
+    if priority.ndim < 2:
+        config.share("The number of ids", priority.size)
+    if mask is not None:
+        mask = FLAG.check("mask", as_array("mask", mask))
+        if mask.shape not in ((), priority.shape):
+            raise ValueError(
+                f"mask must be one flag or have shape {priority.shape}, got {mask.shape}."
+            )
+    return id, priority, mask
+
+
+@jax.jit
+def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) -> Buffer:
+    """The compiled part of `update`."""
+    if not priority.size:
+        return buffer
+    buffer._config.check_whole("id or priority", (id, priority))
+    if mask is not None:  # No entry has an id of zeros.
+        id = id * jnp.expand_dims(mask.astype(bool).astype(id.dtype), range(mask.ndim, id.ndim))
+    # Under several leading axes nothing tells which rows are whose, so every shard sees them all.
+    shared = buffer._config.mesh is not None and priority.ndim > 1
+
+    def local(shard: Shard, id: jax.Array, priority: jax.Array) -> Shard:
+        id = id.reshape(-1, 2)
+        return shard.update(shard.own(id) if shared else id, _local_priority(priority).reshape(-1))
+
+    return _change(buffer, local, None if shared else 0, id, priority)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _ask(buffer: Buffer, method: Callable[[Shard], Any]) -> Any:
+    return _read(buffer, method, None)
+
+
+def size(buffer: Buffer) -> jax.Array:
+    """Returns `int32[]`: how many positions can be drawn now.
+
+    Examples:
+        >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions(n=2)), step)
+        >>> print(jreplay.size(buffer), jreplay.size(jreplay.add(buffer, step)))
+        0 1
+    """
+    check_buffer(buffer)
+    return _ask(buffer, Shard.size)
+
+
+def is_full(buffer: Buffer) -> jax.Array:
+    """Returns `bool[]`: whether every stream has filled its share of the capacity.
+
+    Examples:
+        >>> print(jreplay.is_full(jreplay.extend(jreplay.init(0, 3), jnp.arange(3))))
+        True
+    """
+    check_buffer(buffer)
+    return _ask(buffer, Shard.is_full)
+
+
+def stats(buffer: Buffer) -> Stats:
+    """Returns the size, the default priority, and counts of all that was ignored, as scalars.
+
+    Examples:
+        >>> print(jreplay.stats(jreplay.init(0, 3)).stale_ids)
+        0
+    """
+    check_buffer(buffer)
+    return _ask(buffer, Shard.stats)
+
+
+def space(buffer: Buffer) -> jax.Array:
+    """Returns `int32[*streams]`: the places that each stream has left before it is full.
+
+    Examples:
+        >>> print(jreplay.space(jreplay.add(jreplay.init(0, 6, streams=2), jnp.arange(2))))
+        [2 2]
+    """
+    check_buffer(buffer)
+    return _space(buffer)
+
+
+@jax.jit
+def _space(buffer: Buffer) -> jax.Array:
+    streams = buffer._config.streams
+    shape = (-1, *streams[1:]) if streams else ()
+    return _read(buffer, lambda shard: shard.store.space().reshape(shape), 0)
+
+
+def clear(buffer: Buffer) -> Buffer:
+    """Returns the buffer emptied. Earlier ids become stale, and the default priority is 1 again.
+
+    Examples:
+        >>> print(jreplay.size(jreplay.clear(jreplay.add(jreplay.init(0, 3), 1))))
+        0
+    """
+    check_buffer(buffer)
+    return _clear(buffer)
+
+
+@jax.jit
+def _clear(buffer: Buffer) -> Buffer:
+    return _rebuild(buffer, Shard.cleared)
+
+
+def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
+    """Returns the buffer with its open episodes ended, as if their last step had been truncated.
+
+    Call it after resetting environments by hand. It does nothing under `Items`.
+
+    Args:
+        buffer: The buffer.
+        mask: `[*streams]`, the streams to end. All by default.
+
+    Examples:
+        >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions(n=3)), step)
+        >>> print(jreplay.size(buffer), jreplay.size(jreplay.truncate(buffer)))
+        0 1
+    """
+    return _truncate(
+        buffer, check_mask(mask, LeadingAxes(check_buffer(buffer).streams, timed=False))
+    )
+
+
+@jax.jit
+def _truncate(buffer: Buffer, mask: Any) -> Buffer:
+    def local(shard: Shard, mask: Any) -> Shard:
+        mask, misfits = _local_mask(mask, (buffer._config.local_streams,))
+        return shard.truncate(mask).counted(misfits=misfits)
+
+    buffer._config.check_whole("mask", mask)
+    return _change(buffer, local, 0, mask)
+
+
+def resize(buffer: Buffer, capacity: int | float) -> Buffer:
+    """Returns a buffer of another capacity. Shrinking keeps each stream's newest.
+
+    Priorities and open episodes survive, and earlier ids become stale. A resize that would break a
+    `Reservoir`'s law, or drop what a `Reject` buffer accepted, is refused.
+
+    Args:
+        buffer: The buffer.
+        capacity: As in `init`. Static.
+
+    Examples:
+        >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
+        >>> print(jreplay.contents(jreplay.resize(buffer, 2)))
+        [3 4]
+    """
+    slots = check_capacity(capacity, check_buffer(buffer).streams, buffer._shard.view)
+    buffer._shard.store.check_resize(slots)
+    return reslot(buffer, slots, keep_ids=False)
+
+
+@functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))
+def reslot(buffer: Buffer, slots: int, keep_ids: bool) -> Buffer:
+    """The compiled part of `resize`."""
+    resized = _rebuild(buffer, lambda shard: shard.resized(slots, keep_ids))
+    return resized.replace(_config=dataclasses.replace(buffer._config, slots=slots))
+
+
+def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
+    """Returns a buffer with the same data, raw priorities and ids, drawn by another law.
+
+    Changing to `Uniform` is free under `jit`. The others go over all priorities once, so change
+    `alpha` now and then, not at every step. Items stored under `Uniform` get the default priority.
+
+    Examples:
+        >>> buffer = jreplay.init(0, 10, sampler=jreplay.Prioritized())
+        >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([1.0, 9.0]))
+        >>> uniform = jreplay.with_sampler(buffer, jreplay.Uniform())
+        >>> print(jreplay.sample(uniform, key, 2).probability)
+        [0.5 0.5]
+    """
+    check_buffer(buffer)
+    return _with_sampler(buffer, check_sampler(sampler))
+
+
+@jax.jit
+def _with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
+    return _rebuild(buffer, Shard.with_sampler, sampler)
+
+
+def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
+    """Removes and returns each stream's oldest items. Needs the `Items` view.
+
+    Args:
+        buffer: The buffer; with `when_full=Reject()` it is a queue that loses nothing.
+        count: The items to take from each stream. Static.
+
+    Returns:
+        The buffer without them, and a `Batch` of `streams * count` rows: stream by stream, oldest
+        first. Where a stream had too few, the rows are not `valid`.
+
+    Examples:
+        >>> queue = jreplay.extend(jreplay.init(0, 5, when_full=jreplay.Reject()), jnp.arange(1, 3))
+        >>> queue, batch = jreplay.pop(queue, 3)
+        >>> print(batch.data, batch.valid)
+        [1 2 0] [ True  True False]
+    """
+    check_buffer(buffer)
+    return _pop(buffer, checks.whole_number("count", count))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
+    shard, batch = _read(buffer, lambda shard: shard.pop(count), (SHARD, _batch_splits(buffer)))
+    return buffer.replace(_shard=shard), batch
+
+
+def contents(buffer: Buffer) -> PyTree:
+    """Returns all that is stored, as NumPy arrays `[N, ...]`: stream by stream, oldest first.
+
+    `Items` gives the items; a `Reservoir`'s are in no particular order. The other views give
+    `Step`s, including those that cannot be drawn yet. N depends on the data, so this runs on the
+    host, outside `jit`.
+
+    Examples:
+        >>> buffer = jreplay.extend(jreplay.init(0, 10, streams=2), jnp.array([[1, 10], [2, 20]]))
+        >>> print(jreplay.contents(buffer))
+        [ 1  2 10 20]
+    """
+    check_buffer(buffer)
+    items, held = _listing(buffer)
+    if checks.is_traced(held):
+        raise TypeError(
+            "contents returns as many rows as are stored, so it cannot run under jit or vmap. "
+            "Call it outside them, or use sample or pop."
+        )
+    if not held.is_fully_addressable:
+        raise ValueError(
+            "contents needs the whole buffer in this process, but some shards are on other hosts. "
+            "Save the buffer and load it in one process, or use sample or pop."
+        )
+    rows = np.flatnonzero(held)
+
+    def chosen(leaf: Any) -> Any:
+        if is_key(leaf.dtype):
+            return jax.random.wrap_key_data(chosen(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        return np.asarray(leaf)[rows]
+
+    return jax.tree.map(chosen, items)
+
+
+@jax.jit
+def _listing(buffer: Buffer) -> tuple[PyTree, jax.Array]:
+    return _read(buffer, lambda shard: shard.store.listing(), 0)

@@ -1,0 +1,199 @@
+"""`assert_in_place`: finds accidental copies of a buffer in a compiled step."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jreplay._base.pytree import PyTree
+from jreplay._core.buffer import Buffer, format_bytes
+from jreplay._debug import hlo
+
+_COUNTERS_PER_STREAM = 4
+"""An array with no more entries than this for each stream does not grow with the capacity."""
+_SMALL_INDEX = 4096
+"""A sampler may rebuild arrays of so many entries at every step, because that is faster."""
+_INDEX = "the sampler's index"
+
+_DONATE = (
+    "Donate the argument that holds it, as in jax.jit(step, donate_argnums=0), and go on with the "
+    "buffer that the step returns. Only the outermost jit's donation counts."
+)
+_RETURN = (
+    "Return the new buffer, or the call uses up the old one and its writes are lost. "
+    "A function that only reads a buffer needs no donation."
+)
+_AVOID = """The usual causes, and their remedies:
+- A write under lax.cond, or a jnp.where between two buffers. Always write, and pass mask= to add, \
+extend or update.
+- A read before a write, as in sample and then add. Write first and read after. On CPU, \
+jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) also \
+removes this copy.
+- The old buffer is used after a write, or the result has other axes or another sharding. \
+Use only the newest buffer, and return it as it came."""
+
+
+class _Array(NamedTuple):
+    """A leaf of a buffer that grows with its capacity."""
+
+    role: str
+    shape: tuple[int, ...]
+    dtype: Any
+    elements: int
+    """In one shard of one buffer of a stack."""
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class _Argument(NamedTuple):
+    """A buffer among the arguments. Its arrays are numbered as the arguments' leaves are."""
+
+    name: str
+    kind: Any
+    donated: bool
+    leaves: range
+    arrays: dict[int, _Array]
+
+
+def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Raises `AssertionError` if a call with these arguments would copy a buffer among them.
+
+    Such a copy makes each step cost time in proportion to the capacity. The function is compiled
+    for the present backend and not run, so nothing is donated. Only the buffers' own arrays are
+    followed: a network's parameters and activations never count.
+
+    Args:
+        jitted_function: The outermost `jax.jit` of your step, with its donation.
+        *args: Its arguments. Buffers may be nested in any pytree, stacked by `vmap` or sharded.
+            The result of `jax.eval_shape` serves as well as arrays, and takes no memory.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        AssertionError: A buffer is written but not donated, donated but not returned, or copied
+            inside. The message gives the bytes and the remedies.
+        TypeError: The function is not jitted.
+        ValueError: No argument holds a buffer.
+        NotImplementedError: The backend's compiled program cannot be read.
+
+    Examples:
+        >>> buffer, item = jreplay.init(jnp.zeros(4), 1000), jnp.ones(4)
+        >>> jreplay.assert_in_place(jax.jit(jreplay.add, donate_argnums=0), buffer, item)
+        >>> jreplay.assert_in_place(jax.jit(jreplay.add), buffer, item)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: The buffer in `buffer` is not donated, so every call copies 16.0 kB. ...
+    """
+    lowered = _lower(jitted_function, args, kwargs)
+    buffers = list(_arguments(lowered.args_info, _names(jitted_function, args, kwargs)))
+    if not buffers:
+        raise ValueError(
+            "No argument holds a jreplay.Buffer, so there is nothing to check. Pass the buffer as "
+            "an argument that is not static: one that the function closes over cannot be donated."
+        )
+    compiled = lowered.compile()
+    # The program has no parameter for an unused argument, and such an argument has no sharding.
+    structure: Any = jax.tree.structure(lowered.args_info)
+    shardings = structure.flatten_up_to(compiled.input_shardings)
+    used = [number for number, sharding in enumerate(shardings) if sharding is not None]
+    elements = {n: array.elements for buffer in buffers for n, array in buffer.arrays.items()}
+    flow = hlo.follow(compiled.as_text() or "", used, elements)
+    # pmap's args_info does not tell what is donated.
+    buffers = [b._replace(donated=True) if flow.reused & set(b.leaves) else b for b in buffers]
+    results = [_kind(x) for x in jax.tree.leaves(lowered.out_info, _is_buffer) if _is_buffer(x)]
+    faults = []
+    for buffer in buffers:
+        donors = sum(other.donated and other.kind == buffer.kind for other in buffers)
+        faults.append(_fault(buffer, flow, surplus=results.count(buffer.kind) - donors))
+    if any(faults):
+        raise AssertionError("\n\n".join(filter(None, faults)))
+
+
+def _lower(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if callable(function) and hasattr(function, "lower"):
+        with warnings.catch_warnings():  # The assertion says so, and names the buffer.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            lowered = function.lower(*args, **kwargs)
+        lowered = getattr(lowered, "lowered", lowered)  # `nnx.jit` wraps JAX's own.
+        if hasattr(lowered, "out_info"):
+            return lowered
+    raise TypeError(
+        f"jitted_function must be the result of jax.jit, got a {type(function).__name__}. Pass "
+        "jax.jit(step, donate_argnums=...) itself, without a wrapper, and then its arguments."
+    )
+
+
+def _names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[str]:
+    """Where each buffer is among the arguments, in the order of their leaves."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{i}]" for i in range(len(names), len(args))]
+    for name, argument in [*zip(names, args, strict=False), *sorted(kwargs.items())]:
+        for path, node in jax.tree.leaves_with_path(argument, _is_buffer):
+            if _is_buffer(node):
+                yield name + jax.tree_util.keystr(path)
+
+
+def _is_buffer(node: Any) -> bool:
+    return isinstance(node, Buffer)
+
+
+def _kind(buffer: Buffer) -> Any:
+    """What no verb changes, by which to recognize an argument among the results."""
+    return buffer._config.schema, buffer._config.streams
+
+
+def _arguments(args_info: PyTree, names: Iterator[str]) -> Iterator[_Argument]:
+    first = 0
+    for node in jax.tree.leaves(args_info, _is_buffer):
+        leaves = jax.tree.leaves(node)
+        if _is_buffer(node):
+            yield _Argument(
+                name=next(names, "the arguments"),
+                kind=_kind(node),
+                donated=all(leaf.donated for leaf in leaves),
+                leaves=range(first, first + len(leaves)),
+                arrays=dict(_arrays(node, first)),
+            )
+        first += len(leaves)
+
+
+def _arrays(buffer: Buffer, first: int) -> Iterator[tuple[int, _Array]]:
+    roles = {"store": "the stored data", "priority": "the priorities", "index": _INDEX}
+    leading = len(buffer._stacked + buffer._config.shard_axis)
+    counters = _COUNTERS_PER_STREAM * buffer._config.local_streams
+    for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(buffer._shard), first):
+        role, elements = roles.get(path[0].name), math.prod(leaf.shape[leading:])
+        if role and elements > (max(counters, _SMALL_INDEX) if role == _INDEX else counters):
+            yield number, _Array(role, leaf.shape, leaf.dtype, elements)
+
+
+def _is_upkeep(copy: hlo.Copy, buffer: _Argument) -> bool:
+    """Whether this is a sampler's rare rebuilding: an uncounted loop over its index alone."""
+    index = {number for number, array in buffer.arrays.items() if array.role == _INDEX}
+    return any(not loop.counted and loop.carries <= index for loop in copy.loops)
+
+
+def _fault(buffer: _Argument, flow: hlo.Flow, surplus: int) -> str | None:
+    """`surplus` is how many more buffers of this kind are returned than donated."""
+    copies = [c for c in flow.copies if c.array in buffer.arrays and not _is_upkeep(c, buffer)]
+    copied = [buffer.arrays[number] for number in sorted({copy.array for copy in copies})]
+    size = format_bytes(sum(array.bytes for array in copied or buffer.arrays.values()))
+    subject = f"The buffer in `{buffer.name}`"
+    if not buffer.donated and (copied or surplus > 0):
+        return f"{subject} is not donated, so every call copies {size}. {_DONATE}"
+    if buffer.donated and surplus < 0 and not flow.returned & set(buffer.arrays):
+        return f"{subject} ({size}) is donated but not returned. {_RETURN}"
+    if not copied:
+        return None
+    where = "inside a loop" if any(copy.loops for copy in copies) else "inside the function"
+    listed = "".join(
+        f"  {a.dtype}{list(a.shape)} of {a.role}, {format_bytes(a.bytes)}\n" for a in copied
+    )
+    return f"{subject} is donated, but {size} of it is copied {where}:\n{listed}{_AVOID}"

@@ -1,0 +1,123 @@
+"""What is static about a buffer, as JSON and back."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jreplay._base.pytree import Setting
+from jreplay._base.schema import Schema
+from jreplay._core.buffer import Buffer
+from jreplay._core.config import Config
+from jreplay._io.checkpoint import structure
+from jreplay._io.checkpoint.arrays import WHEN_FULL
+from jreplay._io.checkpoint.structure import Json, check_known
+from jreplay._samplers.prioritized import Prioritized
+from jreplay._samplers.ranked import Ranked
+from jreplay._samplers.uniform import Uniform
+from jreplay._views.hindsight import Hindsight
+from jreplay._views.items import Items
+from jreplay._views.sequences import Sequences
+from jreplay._views.transitions import Transitions
+
+_SETTINGS = {
+    "Items": Items,
+    "Transitions": Transitions,
+    "Sequences": Sequences,
+    "Hindsight": Hindsight,
+    "Uniform": Uniform,
+    "Prioritized": Prioritized,
+    "Ranked": Ranked,
+}
+
+
+def describe(buffer: Buffer) -> Json:
+    """Returns all that `like` must share with a checkpoint. Sharding is no part of it."""
+    config = buffer._config
+    return {
+        "item": structure.describe(config.schema.tree()),
+        "stacked": list(buffer._stacked),
+        "streams": list(config.streams),
+        "slots": config.slots,
+        "view": {"type": type(buffer._shard.view).__name__} | arguments(buffer._shard.view, True),
+        "sampler": {"type": type(buffer._shard.sampler).__name__}
+        | arguments(buffer._shard.sampler, True),
+        "when_full": config.when_full,
+    }
+
+
+def arguments(setting: Any, static: bool) -> Json:
+    """Returns either the static arguments of a view or sampler, or those that are arrays."""
+    return {field.name: getattr(setting, field.name) for field in _fields(setting, static)}
+
+
+def _fields(setting: Any, static: bool) -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(setting) if bool(f.metadata.get("static")) == static]
+
+
+def complete(saved: Json) -> Json:
+    """Returns the description as this release would write it, or refuses what it does not know."""
+    structure.check_nodes(saved["item"])
+    check_known("when_full", [saved["when_full"]], WHEN_FULL)
+    settings = {}
+    for role in ("view", "sampler"):
+        given = dict(saved[role])
+        kind = given.pop("type")
+        check_known(role, [kind], _SETTINGS)
+        settings[role] = {"type": kind} | with_defaults(kind, given, static=True)
+    return saved | settings
+
+
+def with_defaults(kind: str, saved: Json, static: bool) -> Json:
+    """Adds the arguments that a view or sampler has gained. A default must keep what it did."""
+    defaults = {field.name: field.default for field in _fields(_SETTINGS[kind], static)}
+    check_known(f"{kind} argument", saved, defaults)
+    return defaults | saved
+
+
+def rebuild_setting(saved: Json, numbers: Json) -> Setting:
+    """Returns the view or sampler with this description and these array arguments."""
+    static = {name: value for name, value in saved.items() if name != "type"}
+    return _SETTINGS[saved["type"]](**static, **numbers)
+
+
+def rebuild_config(saved: Json) -> Config:
+    """Returns the config of the saved buffer on one device."""
+    schema = Schema.of(structure.rebuild(saved["item"]))
+    return Config(schema, tuple(saved["streams"]), saved["slots"], saved["when_full"])
+
+
+def check_precision(saved: Json) -> None:
+    """Refuses fields that JAX would narrow without a word."""
+    for name, leaf in structure.arrays_in(saved["item"]):
+        if jax.dtypes.canonicalize_dtype(leaf["dtype"]) != np.dtype(leaf["dtype"]):
+            raise ValueError(
+                f"{name} was saved as {leaf['dtype']}, which JAX cannot hold with x64 off. "
+                'Call jax.config.update("jax_enable_x64", True) first.'
+            )
+
+
+def difference(saved: Json, like: Json) -> str | None:
+    """Says where two descriptions first differ."""
+    ours, theirs = _as_typed(saved), _as_typed(like)
+    for name in ours:
+        if ours[name] != theirs[name]:
+            return f"{name} was saved as {ours[name]}, but like has {theirs[name]}"
+    return structure.difference(saved["item"], like["item"])
+
+
+def _as_typed(description: Json) -> Json:
+    def call(setting: Json) -> str:
+        given = (f"{name}={value!r}" for name, value in sorted(setting.items()) if name != "type")
+        return f"{setting['type']}({', '.join(given)})"
+
+    return {
+        "the shape of the stack": tuple(description["stacked"]),
+        "streams": tuple(description["streams"]),
+        "capacity": math.prod(description["streams"]) * description["slots"],
+        "view": call(description["view"]),
+        "sampler": call(description["sampler"]),
+        "when_full": description["when_full"],
+    }

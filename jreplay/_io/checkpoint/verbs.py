@@ -1,0 +1,211 @@
+"""`save` and `load`. Both move a few slots of every stream at a time, to spare memory."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jreplay._base import checks
+from jreplay._core.buffer import Buffer
+from jreplay._core.shard import Shard
+from jreplay._io.checkpoint import arrays, description, folder, parts, scalars
+from jreplay._io.checkpoint.arrays import Arrays
+from jreplay._io.checkpoint.placement import Placement
+from jreplay._io.checkpoint.structure import Json, check_known
+
+# A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
+_PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
+
+
+def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
+    """Writes the buffer to a folder, in place of the checkpoint that is there.
+
+    If the process is killed or the disk fills up, the earlier checkpoint stays loadable. A folder
+    that holds anything but a checkpoint is refused. In a job of several processes, all of them
+    call this with the same path.
+
+    Args:
+        path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
+        buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     jreplay.save(path, jreplay.extend(jreplay.init(0, 10), jnp.arange(3)))
+        ...     print(jreplay.contents(jreplay.load(path)))
+        [0 1 2]
+    """
+    write(path, buffer, memory=None)
+
+
+def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
+    """Returns the buffer that `save` or `Memory.save` wrote.
+
+    Args:
+        path: The folder.
+        like: A buffer made with the same arguments to `init`, but for `sharding`, which decides
+            where the result goes. Its values are not read, so one from `jax.eval_shape` will do.
+            Without it the result is not sharded, and items may be made only of dicts, lists,
+            tuples and this package's records.
+
+    Raises:
+        OSError: There is no checkpoint, or it cannot be opened.
+        ValueError: It is damaged, comes from a newer release, or does not match `like`.
+
+    Examples:
+        >>> import tempfile
+        >>> like = jax.eval_shape(lambda: jreplay.init(0, 10))
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     jreplay.save(path, jreplay.extend(jreplay.init(0, 10), jnp.arange(3)))
+        ...     print(jreplay.size(jreplay.load(path, like=like)))
+        3
+    """
+    return read(path, like, may_have_grown=False)[0]
+
+
+def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
+    """Saves a buffer, and what a `Memory` knows besides."""
+    root = folder.check_path(path, to_write=True)
+    _check_on_hand(buffer)
+    placement = Placement.of(buffer)
+    if placement.processes != jax.process_count():
+        raise ValueError(
+            f"buffer lives in {placement.processes} of this job's {jax.process_count()} processes, "
+            "but Orbax saves only what spans them all. Give init a sharding over every process."
+        )
+    with jax.set_mesh(None), contextlib.ExitStack() as stack:
+        shard, width = placement.put(buffer._shard), _slots_per_part(buffer, placement)
+        content = {
+            "buffer": description.describe(buffer),
+            "scalars": scalars.describe(shard, placement),
+            "memory": memory,
+            "slots_per_part": width,
+        }
+        token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
+        data = folder.data_folder(root, token)
+        checksums = {}
+        for name, start, number in _plan(placement.config.slots, width):
+            put = parts.write if number else parts.write_and_verify  # That part is tiny.
+            checksums[name] = put(data / name, _extract(placement, number, shard, start), placement)
+        _in_first_process(root, lambda: folder.commit(data, content | {"parts": checksums}))
+
+
+def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, Json | None]:
+    """Returns a buffer, and what its `Memory` knew besides."""
+    root = folder.check_path(path, to_write=False)
+    if like is not None:
+        checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
+    if checks.is_traced(jax.device_put(0)):
+        raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
+    with jax.set_mesh(None), folder.locked(root, to_write=False):
+        manifest = folder.read_manifest(root)
+        saved = description.complete(manifest["buffer"])
+        memory, checksums = manifest["memory"], manifest["parts"]
+        placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
+        known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
+        shard = _blank(placement, "priority" in checksums["slots-0"], known)
+        for name, start, number in _plan(saved["slots"], manifest["slots_per_part"]):
+            expected = _extract.eval_shape(placement, number, shard, start)
+            check_known("array", checksums[name], expected)
+            part = parts.read(root / manifest["data"] / name, expected, checksums[name], placement)
+            # Waiting keeps the next part from being read while this one is still held.
+            shard = jax.block_until_ready(_insert(placement, number, shard, part, start))
+            del part
+        return Buffer(_shard=_reindex(placement, shard), _config=placement.config), memory
+
+
+def _check_on_hand(buffer: Any) -> None:
+    checks.instance("buffer", buffer, Buffer, "a Buffer (a Memory has its own save method)")
+    for leaf in jax.tree.leaves(buffer):
+        if checks.is_traced(leaf):
+            raise TypeError(
+                "save writes files, so it cannot run under jit, vmap or scan. Call it outside "
+                "them: it takes a whole stack of buffers."
+            )
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            raise TypeError(f"buffer must hold arrays, got a {type(leaf).__name__}.")
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise ValueError("buffer was donated. Save the one that the jitted function returned.")
+
+
+def _target(root: Path, saved: Json, like: Buffer | None, any_capacity: Any) -> Placement:
+    """Decides where the buffer goes, or refuses."""
+    description.check_precision(saved)
+    if like is None:
+        return Placement(description.rebuild_config(saved), tuple(saved["stacked"]))
+    if any_capacity:
+        like = like.replace(_config=dataclasses.replace(like._config, slots=saved["slots"]))
+    if fault := description.difference(saved, description.describe(like)):
+        raise ValueError(
+            f"like does not match the checkpoint at {root}: {fault}. Make like with the arguments "
+            "of the saved buffer, and use resize or with_sampler after loading."
+        )
+    placement = Placement.of(like)
+    if placement.processes not in (1, jax.process_count()):
+        raise ValueError(
+            f"like must live in one process or in all {jax.process_count()}, "
+            f"got {placement.processes}."
+        )
+    return placement
+
+
+def _slots_per_part(buffer: Buffer, placement: Placement) -> int:
+    total, slots = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)), placement.config.slots
+    wanted = min(max(total // _PARTS, _LEAST_BYTES), _MOST_BYTES * placement.processes)
+    return -(-slots // -(-total // wanted))
+
+
+def _plan(slots: int, width: int) -> list[tuple[str, np.int32, int]]:
+    """Each part's name, first slot and number of slots. The streams' counters have none."""
+    starts = range(0, slots, width)
+    runs = [(f"slots-{i}", np.int32(at), min(width, slots - at)) for i, at in enumerate(starts)]
+    return [("streams", np.int32(0), 0), *runs]
+
+
+def _in_first_process(root: Path, step: Callable[[], int | None]) -> int:
+    """Runs a step once in the job. Every process gets its result, or raises if it failed."""
+    outcome = np.zeros(2, np.uint32)
+    try:
+        if jax.process_index() == 0:
+            outcome[:] = 1, step() or 0
+    finally:
+        if jax.process_count() > 1:
+            outcome = multihost_utils.broadcast_one_to_all(outcome)
+    if not outcome[0]:
+        raise OSError(f"Process 0 could not save to {root}. Its own error says why.")
+    return int(outcome[1])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _extract(placement: Placement, number: int, shard: Shard, start: Any) -> Arrays:
+    def local(shard: Shard, _: None) -> Arrays:
+        return arrays.read_slots(shard, start, number) if number else arrays.read_streams(shard)
+
+    return placement.each(local, shard)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _insert(placement: Placement, number: int, shard: Shard, part: Arrays, start: Any) -> Shard:
+    def local(shard: Shard, part: Arrays) -> Shard:
+        if number:
+            return arrays.write_slots(shard, part, start)
+        return arrays.write_streams(shard, part)
+
+    return placement.each(local, shard, part)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _blank(placement: Placement, has_priorities: bool, known: Arrays) -> Shard:
+    return placement.each(lambda x, _: arrays.blank(placement.config, x, has_priorities), known)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _reindex(placement: Placement, shard: Shard) -> Shard:
+    return placement.each(lambda shard, _: shard.reindexed(), shard)

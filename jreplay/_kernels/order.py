@@ -1,0 +1,236 @@
+"""Positions in order of priority, kept exact without sorting the buffer.
+
+The order is one long sorted *run*, corrected by up to two shorter sorted *logs* of insertions (+1)
+and deletions (-1). Each log edits the list that the older levels describe:
+
+    changes -> newest log -> older log -> run        a full log is merged into the next level
+
+A change costs a binary search in each level and a merge into the shortest. Looking up a rank costs
+a binary search in each log.
+"""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jreplay._base.pytree import Node, static
+from jreplay._kernels import cpu
+from jreplay._kernels.indexing import NOWHERE, bisect, iota, put, running_sum, take
+
+_ABSENT = NOWHERE
+"""The key of a position that is not in the order. It sorts last, and pads every level."""
+_CHUNK = 256
+"""The most positions that change at a time; each is a deletion and an insertion."""
+_ROW = 32
+
+
+def _padded(length: int) -> int:
+    """The array length of a level: whole rows, and at least one entry of padding."""
+    return (length // _ROW + 1) * _ROW
+
+
+def log_limits(positions: int) -> tuple[int, ...]:
+    """The edits after which each log is merged onwards, newest first."""
+    if positions <= 2048:
+        return ()
+    if positions <= 32768:
+        return (1024,)
+    return 1024, math.isqrt(positions * 1024)
+
+
+class Run(Node):
+    """Entries sorted by `(key, position)`. The last one is always padding."""
+
+    key: jax.Array
+    position: jax.Array
+
+    def place_of(self, edits: "Run") -> jax.Array:
+        """How many entries come before each of the edits."""
+
+        def is_before(i: jax.Array) -> jax.Array:
+            key, position = take(self.key, i), take(self.position, i)
+            return (key < edits.key) | ((key == edits.key) & (position < edits.position))
+
+        return bisect(is_before, len(self.key) - 1, edits.key)
+
+
+class Log(Run):
+    """Edits of a sorted list. No entry appears twice: an edit and its opposite cancel."""
+
+    sign: jax.Array
+    """+1 inserts, -1 deletes, and 0 is padding."""
+    below: jax.Array
+    """How many entries of the unedited list come before this one."""
+    shift: jax.Array
+    """The sum of the signs before this one."""
+
+    @classmethod
+    def empty(cls, length: int) -> Self:
+        last, zeros = jnp.full(_padded(length), NOWHERE), jnp.zeros(_padded(length), jnp.int32)
+        return cls(key=last, position=last, sign=zeros, below=zeros, shift=zeros)
+
+    def look_up(self, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the position inserted at each rank or `NOWHERE`, and the rank before editing."""
+
+        def rank_of(i: jax.Array) -> jax.Array:
+            edited = take(self.below, i) + take(self.shift, i)
+            return jnp.where(take(self.sign, i) == 0, NOWHERE, edited)
+
+        passed = bisect(lambda i: rank_of(i) <= rank, len(self.key) - 1, rank)
+        last = passed - 1
+        inserted = (take(self.sign, last) > 0) & (rank_of(last) == rank)
+        position = jnp.where(inserted, take(self.position, last), NOWHERE)
+        return position, rank - take(self.shift, passed)
+
+
+def _tally(steps: jax.Array, *, inclusive: bool) -> jax.Array:
+    """Running sums of a level's worth of small integers, as rows of `_ROW`.
+
+    A matrix product is several times faster than `cumsum`, and exact at these sizes.
+    """
+    rows = steps.reshape(-1, _ROW)
+    upper = np.triu(np.ones((_ROW, _ROW), np.float32), 0 if inclusive else 1)
+    sums = jnp.dot(rows.astype(jnp.float32), upper, precision="highest").astype(jnp.int32)
+    totals = sums[:, -1] if inclusive else sums[:, -1] + rows[:, -1]
+    return sums + (running_sum(totals) - totals)[:, None]
+
+
+def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
+    """Applies edits, which come `place` entries into the level, in time linear in its length."""
+    real = edits.sign != 0
+    cancels = (take(level.key, place) == edits.key) & (
+        take(level.position, place) == edits.position
+    )
+    growth = jnp.where(real, jnp.where(cancels, jnp.int32(-1), 1), 0)
+    landing = jnp.where(real, place + running_sum(growth) - growth, NOWHERE)
+    advance = put(jnp.ones_like(level.key), landing, -growth, "add")
+    source = cpu.once(_tally(advance, inclusive=True) - 1).reshape(-1)
+    landing = jnp.where(cancels, NOWHERE, landing)
+
+    def merged(old: jax.Array, new: jax.Array) -> jax.Array:
+        return put(take(old, source), landing, new)
+
+    key, position = merged(level.key, edits.key), merged(level.position, edits.position)
+    if not isinstance(level, Log):
+        return Run(key=key, position=position)
+    sign = merged(level.sign, edits.sign)
+    below = merged(level.below, edits.below - take(level.shift, place))
+    shift = _tally(sign, inclusive=False).reshape(-1)
+    return Log(key=key, position=position, sign=sign, below=below, shift=shift)
+
+
+class Order(Node):
+    """The drawable positions, by falling priority and then by rising position."""
+
+    key: jax.Array
+    """`int32[positions]`: each position's sort key."""
+    size: jax.Array
+    run: Run
+    logs: tuple[Log, ...]
+    loads: tuple[jax.Array, ...]
+    """Bounds on the logs' lengths. They ignore the data, so buffers under `vmap` merge in step."""
+    limits: tuple[int, ...] = static()
+
+    @classmethod
+    def empty(cls, positions: int) -> Self:
+        limits, logs, length = log_limits(positions), [], 2 * _CHUNK
+        for limit in limits:
+            length += limit  # A log at its limit must still have room for all that comes next.
+            logs.append(Log.empty(length))
+        last = jnp.full(_padded(positions), NOWHERE)
+        return cls(
+            key=jnp.full(positions, _ABSENT),
+            size=jnp.int32(0),
+            run=Run(key=last, position=last),
+            logs=tuple(logs),
+            loads=tuple(jnp.int32(0) for _ in limits),
+            limits=limits,
+        )
+
+    def at(self, rank: jax.Array) -> jax.Array:
+        """The positions with these ranks, counted from 0."""
+        found = jnp.full_like(rank, NOWHERE)
+        for log in self.logs:
+            inserted, rank = log.look_up(rank)
+            found = jnp.where(found == NOWHERE, inserted, found)
+        return jnp.where(found == NOWHERE, take(self.run.position, rank), found)
+
+    def set(self, position: jax.Array, priority: jax.Array, present: jax.Array) -> Self:
+        """Moves, inserts or removes positions `[K]`. `NOWHERE` is skipped; repeats must agree."""
+        # The bits of a float that is not negative sort as the float does.
+        key = jnp.where(present, -lax.bitcast_convert_type(priority, jnp.int32), _ABSENT)
+        if len(position) <= _CHUNK:
+            return self._edit(position, key)
+        if 3 * len(position) >= len(self.key):
+            return self._sorted_anew(put(self.key, position, key))
+        chunks = -(-len(position) // _CHUNK)
+        padding = (0, -len(position) % chunks)
+        rows = [
+            jnp.pad(x, padding, constant_values=NOWHERE).reshape(chunks, -1)
+            for x in (position, key)
+        ]
+        return lax.scan(lambda order, row: (order._edit(*row), None), self, rows)[0]
+
+    def _sorted_anew(self, key: jax.Array) -> Self:
+        position = jnp.where(key == _ABSENT, NOWHERE, iota(len(key)))
+        padding = (0, _padded(len(key)) - len(key))
+        run = lax.sort(
+            [jnp.pad(x, padding, constant_values=NOWHERE) for x in (key, position)], num_keys=2
+        )
+        return self.empty(len(key)).replace(
+            key=key,
+            size=jnp.sum(key != _ABSENT, dtype=jnp.int32),
+            run=Run(key=run[0], position=run[1]),
+        )
+
+    def _edit(self, position: jax.Array, key: jax.Array) -> Self:
+        old = take(self.key, position)
+        changed = jnp.tile((position != NOWHERE) & (old != key), 2)
+        sign = jnp.repeat(jnp.array([-1, 1], jnp.int32), len(position))
+        key = jnp.where(changed, jnp.concatenate([old, key]), _ABSENT)
+        key, position, sign = lax.sort(
+            (key, jnp.tile(position, 2), sign), num_keys=2, is_stable=False
+        )
+        repeated = (key == jnp.roll(key, 1)) & (position == jnp.roll(position, 1))
+        sign = jnp.where(repeated | (key == _ABSENT), 0, sign)
+
+        edits = Run(key=key, position=position)
+        places = [level.place_of(edits) for level in (*self.logs, self.run)]
+        below = places[-1] + sum(
+            take(log.shift, p) for log, p in zip(self.logs, places, strict=False)
+        )
+        log = Log(key=key, position=position, sign=sign, below=below, shift=sign)
+        levels = [*self.logs, self.run]
+        levels[0] = _merge(levels[0], log, places[0])
+
+        loads, arriving = list(self.loads), jnp.int32(len(key))
+        for i, limit in enumerate(self.limits):
+            load = loads[i] + arriving
+            levels[i], levels[i + 1] = _merge_if(load > limit, levels[i], levels[i + 1])
+            arriving = jnp.where(load > limit, load, 0)
+            loads[i] = load - arriving
+        keys = put(self.key, jnp.where(sign < 0, position, NOWHERE), jnp.full_like(key, _ABSENT))
+        return self.replace(
+            key=put(keys, jnp.where(sign > 0, position, NOWHERE), key),
+            size=self.size + jnp.sum(sign, dtype=jnp.int32),
+            run=levels[-1],
+            logs=tuple(levels[:-1]),
+            loads=tuple(loads),
+        )
+
+
+def _merge_if(is_full: jax.Array, log: Run, level: Run) -> tuple[Run, Run]:
+    """A loop of one turn or none. Under `vmap`, `lax.cond` would do the merge at every step."""
+
+    def merge(carry: tuple[jax.Array, Log, Run]) -> tuple[jax.Array, Log, Run]:
+        is_full, log, level = carry
+        place = level.place_of(log) if isinstance(level, Log) else log.below
+        empty = jax.tree.map(jnp.full_like, log, jax.tree.map(lambda x: x[0], Log.empty(0)))
+        return jnp.zeros_like(is_full), empty, _merge(level, log, place)
+
+    assert isinstance(log, Log)
+    return lax.while_loop(lambda carry: carry[0], merge, (is_full, log, level))[1:]

@@ -1,0 +1,149 @@
+"""Which positions hold an entry, in what order, and which of them can be drawn.
+
+Each stream owns `slots` consecutive positions and fills them as a ring:
+
+    position = stream * slots + slot
+
+    slot     0   1   2   3   4   5   6   7
+           | r | w | w | . | . | r | r | r |      r: ready to be drawn
+                                 ^ tail           w: waiting for later steps
+
+Entries become ready, and leave, in the order they came. So three counters a stream describe the
+drawable set, whatever the view, and it has no holes.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jreplay._base.pytree import Node, static
+from jreplay._kernels.indexing import NOWHERE, bisect, count, iota, running_sum, take
+
+
+def wrap(index: jax.Array, length: int) -> jax.Array:
+    """`index % length` for an index less than one lap out of range: cheaper than dividing."""
+    return jnp.where(index < 0, index + length, jnp.where(index >= length, index - length, index))
+
+
+class Ring(Node):
+    """Counters of shape `[streams]`. An *offset* counts entries from a stream's oldest."""
+
+    tail: jax.Array
+    held: jax.Array
+    waiting: jax.Array | None
+    """How many of the newest entries are not ready; None if entries never wait."""
+    serial: jax.Array
+    """The oldest entry's number. A uint32 that wraps, and is only compared for equality."""
+    slots: int = static()
+
+    @classmethod
+    def empty(cls, streams: int, slots: int, *, waits: bool) -> Self:
+        zeros = jnp.zeros(streams, jnp.int32)
+        return cls(
+            tail=zeros,
+            held=zeros,
+            waiting=zeros if waits else None,
+            serial=jnp.zeros(streams, jnp.uint32),
+            slots=slots,
+        )
+
+    @property
+    def streams(self) -> int:
+        return self.tail.shape[-1]
+
+    @property
+    def positions(self) -> int:
+        return self.streams * self.slots
+
+    @property
+    def ready(self) -> jax.Array:
+        return self.held if self.waiting is None else self.held - self.waiting
+
+    def size(self) -> jax.Array:
+        return jnp.sum(self.ready, dtype=jnp.int32)
+
+    def at(self, offset: jax.Array) -> jax.Array:
+        """The positions of offsets `[K, streams]`, which are at least 0."""
+        # Near the largest capacity, the sum passes 2**31.
+        unwrapped = self.tail[None].astype(jnp.uint32) + offset.astype(jnp.uint32)
+        slot = lax.rem(unwrapped, jnp.uint32(self.slots)).astype(jnp.int32)
+        return iota(self.streams)[None] * self.slots + slot
+
+    def band(self, start: jax.Array | int, length: int) -> tuple[jax.Array, jax.Array]:
+        """The offsets and positions, `[K, streams]`, of up to one lap from offset `start`."""
+        first = jnp.zeros_like(self.tail) + start
+        offset = first[None] + iota(min(length, self.slots))[:, None]
+        return offset, self.at(offset)
+
+    def stream_of(self, position: jax.Array) -> jax.Array:
+        return lax.div(position, jnp.int32(self.slots))
+
+    def offset_of(self, position: jax.Array) -> jax.Array:
+        stream = self.stream_of(position)
+        return wrap(position - stream * self.slots - take(self.tail, stream), self.slots)
+
+    def is_ready(self, position: jax.Array) -> jax.Array:
+        inside = (position >= 0) & (position < self.positions)
+        return inside & (self.offset_of(position) < take(self.ready, self.stream_of(position)))
+
+    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The stream and serial number of entries: a name that no later entry has."""
+        stream = self.stream_of(position)
+        return stream, take(self.serial, stream) + self.offset_of(position).astype(jnp.uint32)
+
+    def find(self, stream: jax.Array, serial: jax.Array) -> jax.Array:
+        """The inverse of `name`; `NOWHERE` if the entry has left."""
+        offset = serial - take(self.serial, stream)
+        ready = take(self.ready, stream).astype(jnp.uint32)
+        slot = wrap(take(self.tail, stream) + offset.astype(jnp.int32), self.slots)
+        found = (stream >= 0) & (stream < self.streams) & (offset < ready)
+        return jnp.where(found, stream * self.slots + slot, NOWHERE)
+
+    def nth_ready(self, n: jax.Array) -> jax.Array:
+        """The positions of the n-th ready entries, `[B]`, counted stream by stream."""
+        ends = running_sum(self.ready)
+        if self.streams <= 32:
+            stream = count(ends[:-1, None] <= n[None], axis=0)
+        else:
+            stream = bisect(lambda i: take(ends, i) <= n, self.streams - 1, n)
+        slot = take(self.tail - (ends - self.ready), stream) + n
+        return stream * self.slots + wrap(slot, self.slots)
+
+    def drop(self, number: jax.Array) -> Self:
+        """Removes each stream's `number` oldest entries."""
+        return self.replace(
+            tail=lax.rem(self.tail + number, jnp.int32(self.slots)),
+            held=self.held - number,
+            serial=self.serial + number.astype(jnp.uint32),
+        )
+
+    def push(self, mask: jax.Array) -> tuple[Self, jax.Array]:
+        """Appends entries where `mask[T, streams]` is true, dropping the oldest to make room.
+
+        Also returns their positions: `NOWHERE` if masked out, or lapped by this very call.
+        """
+        arrived = running_sum(mask)
+        position = self.at(self.held[None] + jnp.maximum(arrived - 1, 0))
+        survives = mask & (arrived[-1:] - arrived < self.slots)
+        held = self.held + arrived[-1]
+        ring = self.replace(held=held).drop(jnp.maximum(held - self.slots, 0))
+        return ring, jnp.where(survives, position, NOWHERE)
+
+    def renamed(self) -> Self:
+        """Gives every entry a new serial number, so that earlier names find nothing."""
+        return self.replace(serial=self.serial + self.held.astype(jnp.uint32))
+
+    def cleared(self) -> Self:
+        empty = self.empty(self.streams, self.slots, waits=self.waiting is not None)
+        return empty.replace(serial=self.renamed().serial)
+
+    def resized(self, slots: int) -> tuple[Self, jax.Array]:
+        """Keeps the newest entries. Also returns where each new position's entry was before."""
+        kept = jnp.minimum(self.held, slots)
+        offset = iota(slots)[:, None]
+        source = jnp.where(offset < kept[None], self.at((self.held - kept)[None] + offset), NOWHERE)
+        serial = self.drop(self.held - kept).serial
+        ring = self.replace(tail=jnp.zeros_like(kept), held=kept, serial=serial, slots=slots)
+        return ring, source.T.reshape(-1)

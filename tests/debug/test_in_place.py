@@ -1,0 +1,324 @@
+"""`assert_in_place`, with XLA's own account of its memory as the oracle."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jreplay
+from jreplay._debug import hlo
+
+CAPACITY, STREAMS, BATCH = 2**18, 4, 8
+KEY = jax.random.key(0)
+ITEM = {"obs": jnp.zeros(16), "done": False}
+ITEMS = {"obs": jnp.ones((STREAMS, 16)), "done": jnp.ones(STREAMS, bool)}
+REGIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
+donating = functools.partial(jax.jit, donate_argnums=0)
+
+
+def shapes(sampler=jreplay.Uniform(), capacity=CAPACITY, stack=None):
+    def make(_=None):
+        return jreplay.init(ITEM, capacity, streams=STREAMS, sampler=sampler)
+
+    return jax.eval_shape(make) if stack is None else jax.eval_shape(jax.vmap(make), np.ones(stack))
+
+
+def cycle(buffer, items, key):
+    buffer = jreplay.add(buffer, items)
+    batch = jreplay.sample(buffer, key, BATCH)
+    return jreplay.update(buffer, batch.id, batch.data["obs"].sum(1) * batch.weight)
+
+
+def sample_then_add(buffer, items, key):
+    batch = jreplay.sample(buffer, key, BATCH)
+    return jreplay.add(buffer, items), batch.data
+
+
+def scanned(step):
+    def run(buffer, items, key):
+        return lax.scan(lambda b, key: step(b, items, key), buffer, jax.random.split(key, 5))
+
+    return run
+
+
+def temporaries(function, *args):
+    return function.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def accusation(function, *args, **kwargs):
+    with pytest.raises(AssertionError) as caught:
+        jreplay.assert_in_place(function, *args, **kwargs)
+    return str(caught.value)
+
+
+def roles(message):
+    return set(re.findall(r"\] of the (.+),", message))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "capacity", "stack"),
+    [
+        (jreplay.Uniform(), 32, None),
+        (jreplay.Prioritized(), 32, None),  # The tree is rebuilt whole.
+        (jreplay.Prioritized(normalize="buffer"), CAPACITY, None),
+        (jreplay.Prioritized(), CAPACITY, 3),
+        (jreplay.Ranked(), 2048, None),  # The sorted run is rebuilt at every step.
+        (jreplay.Ranked(), CAPACITY, None),  # It is rebuilt now and then.
+        (jreplay.Ranked(), 2**14, 3),
+    ],
+    ids=str,
+)
+def test_the_usual_cycle_passes(sampler, capacity, stack):
+    step = scanned(lambda *args: (cycle(*args), None))
+    step = step if stack is None else jax.vmap(step, (0, None, None))
+    jreplay.assert_in_place(donating(step), shapes(sampler, capacity, stack), ITEMS, KEY)
+
+
+def test_nothing_runs_and_nothing_is_donated():
+    buffer, calls = jreplay.init(ITEM, 100, streams=STREAMS), []
+
+    def step(buffer):
+        jax.debug.callback(lambda: calls.append(1), ordered=True)  # Adds a token parameter.
+        return jreplay.add(buffer, ITEMS)
+
+    jreplay.assert_in_place(donating(step), buffer)
+    assert "not donated" in accusation(jax.jit(step), buffer)
+    assert not calls
+    assert jreplay.size(buffer) == 0
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda buffer: jreplay.add(buffer, ITEMS),
+        lambda buffer: buffer,
+        lambda buffer: jreplay.sample(jreplay.add(buffer, ITEMS), KEY, BATCH),
+        lambda buffer: donating(jreplay.add)(buffer, ITEMS),
+        lambda buffer: jreplay.resize(buffer, 2 * CAPACITY),
+    ],
+    ids=["written", "passed through", "written and dropped", "inner donation", "resized"],
+)
+def test_a_buffer_that_is_not_donated(step):
+    message = accusation(jax.jit(step), shapes())
+    assert f"`buffer` is not donated, so every call copies {CAPACITY * 65 / 1e6:.1f} MB" in message
+    assert "donate_argnums" in message
+
+
+def test_the_smallest_buffer_must_be_donated_too():
+    assert "not donated" in accusation(jax.jit(jreplay.add), jreplay.init(0.0, 1), 1.0)
+
+
+def test_a_reader_needs_no_donation_and_must_not_have_one():
+    def read(buffer, key):
+        keys = jax.random.split(key, 3)
+        return lax.map(lambda key: jreplay.sample(buffer, key, BATCH), keys), jreplay.stats(buffer)
+
+    buffer = shapes(jreplay.Prioritized())
+    jreplay.assert_in_place(jax.jit(read), buffer, KEY)
+    assert "donated but not returned" in accusation(donating(read), buffer, KEY)
+
+
+def test_a_forgotten_result():
+    def step(buffer):
+        return jreplay.sample(jreplay.add(buffer, ITEMS), KEY, BATCH)
+
+    assert "donated but not returned" in accusation(donating(step), shapes())
+    assert "donated but not returned" in accusation(donating(lambda buffer: 0), shapes())
+
+
+def test_sample_then_add_and_both_remedies():
+    def add_then_sample(buffer, items, key):
+        buffer = jreplay.add(buffer, items)
+        return buffer, jreplay.sample(buffer, key, BATCH).data
+
+    args = shapes(), ITEMS, KEY
+    step = donating(scanned(sample_then_add))
+    message = accusation(step, *args)
+    assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied inside a loop" in message
+    assert all(word in message for word in ("Write first", "mask=", *REGIONS))
+    assert temporaries(step, *args) > CAPACITY * 64
+    for cured in (
+        donating(scanned(add_then_sample)),
+        donating(scanned(sample_then_add), compiler_options=REGIONS),
+    ):
+        jreplay.assert_in_place(cured, *args)
+        assert temporaries(cured, *args) < CAPACITY
+
+
+def test_a_write_in_cond_under_vmap_and_its_remedy():
+    def conditional(buffer, go):
+        return lax.cond(go, lambda: jreplay.add(buffer, ITEMS), lambda: buffer)
+
+    def masked(buffer, go):
+        return jreplay.add(buffer, ITEMS, mask=jnp.full(STREAMS, go))
+
+    args = shapes(stack=3), jnp.ones(3, bool)
+    message = accusation(donating(jax.vmap(conditional)), *args)
+    assert f"{3 * CAPACITY * 65 / 1e6:.1f} MB of it is copied inside the function" in message
+    jreplay.assert_in_place(donating(jax.vmap(masked)), *args)
+
+
+def test_a_copy_deep_in_loops_and_branches():
+    def step(buffer, turns):
+        def inner(_, carry):
+            buffer, batch = sample_then_add(carry[0], ITEMS, jax.random.key(carry[1]))
+            return buffer, carry[1] + batch["obs"].sum().astype(int)
+
+        def outer(carry, turns):
+            loop = functools.partial(lax.fori_loop, 0, turns, inner)
+            return lax.switch(turns, [lambda c: c, loop, lambda c: inner(0, c)], carry), None
+
+        return lax.scan(outer, (buffer, 0), turns)
+
+    assert "inside a loop" in accusation(donating(step), shapes(), jnp.arange(3))
+
+
+def test_a_copy_of_one_small_column():
+    def step(buffer, key):
+        done = jreplay.sample(buffer, key, BATCH).data["done"]
+        return jreplay.add(buffer, ITEMS), done
+
+    message = accusation(donating(step), shapes(), KEY)
+    assert f"{CAPACITY / 1e3:.1f} kB of it is copied" in message
+    assert "float32" not in message
+
+
+@pytest.mark.parametrize("sampler", [jreplay.Prioritized(), jreplay.Ranked()], ids=str)
+def test_a_copy_of_the_index_alone(sampler):
+    def step(carry):
+        buffer, id, _ = carry
+        stale = jreplay.sample(buffer, KEY, BATCH)
+        return jreplay.update(buffer, id, jnp.ones(BATCH)), stale.id, stale.probability.sum()
+
+    # The user's own uncounted loop is not taken for the sampler's.
+    loop = donating(lambda carry: lax.while_loop(lambda carry: carry[2] < 1, step, carry))
+    message = accusation(loop, (shapes(sampler), jnp.zeros((BATCH, 2), jnp.uint32), 0.0))
+    assert "sampler's index" in roles(message)
+    assert "stored data" not in roles(message)
+
+
+def test_a_copy_of_the_priorities_alone():
+    def step(buffer, id):
+        return jreplay.update(buffer, id, jnp.ones(BATCH)), buffer._shard.priority
+
+    args = shapes(jreplay.Prioritized()), jnp.zeros((BATCH, 2), jnp.uint32)
+    assert roles(accusation(donating(step), *args)) == {"priorities"}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda stack: lax.map(lambda buffer: jreplay.add(buffer, ITEMS), stack),
+        lambda stack: lax.scan(lambda stack, _: (stack, stack), stack, length=2),
+        lambda stack: jax.tree.map(lambda x: x[jnp.array([1, 2, 0])], stack),
+    ],
+    ids=["sliced from a stack", "stacked by scan", "permuted"],
+)
+def test_copies_by_other_names(step):
+    assert roles(accusation(donating(step), shapes(stack=3))) == {"stored data"}
+
+
+def test_a_network_is_not_accused_even_with_the_shapes_of_the_buffer():
+    buffer = shapes(jreplay.Prioritized())
+    twins = [x for x in jax.tree.leaves(buffer) if x.size > 1000 and x.dtype == jnp.float32]
+
+    def step(buffer, params, frozen):
+        def turn(carry, key):
+            buffer, params, target = carry
+            buffer = cycle(buffer, ITEMS, key)
+            obs = jreplay.sample(buffer, key, BATCH).data["obs"]
+
+            def loss(params):
+                return sum(jnp.tanh(obs[:, :1] @ p.reshape(1, -1)).sum() ** 2 for p in params)
+
+            return (buffer, jax.grad(loss)(target), params), None
+
+        return lax.scan(turn, (buffer, params, frozen), jax.random.split(KEY, 3))[0], frozen
+
+    step = jax.jit(step, donate_argnums=(0, 1))
+    jreplay.assert_in_place(step, buffer, twins, twins)
+    compiled = step.lower(buffer, twins, twins).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes > 2 * CAPACITY * 65
+    column = ",".join(map(str, max(twins, key=lambda x: x.size).shape))
+    assert re.search(rf"f32\[{column}\]\S* copy\(", compiled.as_text())
+
+
+def test_a_batch_larger_than_the_buffer_is_not_a_copy():
+    def step(buffer, key):
+        buffer = jreplay.extend(buffer, jax.tree.map(lambda x: jnp.stack([x] * 50), ITEMS))
+        return buffer, jreplay.sample(buffer, key, 1024)
+
+    jreplay.assert_in_place(donating(step), shapes(capacity=64), KEY)
+
+
+def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
+    def step(unused, size, state, *, expert, careless):
+        batch = jreplay.sample(expert, KEY, size)
+        good = jreplay.add(state["good"], batch.data)
+        if careless:
+            other, data = sample_then_add(state["other"], ITEMS, KEY)
+        else:
+            other, data = jreplay.add(state["other"], ITEMS), None
+        return {"good": good, "other": other, "count": state["count"] + 1}, data
+
+    args = (jnp.zeros(3), None), STREAMS, {"good": shapes(), "other": shapes(), "count": 0}
+    static = {"static_argnames": ("size", "careless")}
+    jitted = jax.jit(step, donate_argnames="state", **static)
+    jreplay.assert_in_place(jitted, *args, expert=shapes(), careless=False)
+    message = accusation(jitted, *args, expert=shapes(), careless=True)
+    assert re.findall("`(.+?)`", message) == ["state['other']"]
+    jitted = jax.jit(step, donate_argnames=("state", "expert"), **static)
+    message = accusation(jitted, *args, expert=shapes(), careless=False)
+    assert re.findall("`(.+?)`.* not returned", message) == ["expert"]
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
+def test_a_sharded_buffer(explicit):
+    mesh = jax.make_mesh((4,), ("data",)) if explicit else Mesh(np.array(jax.devices()), ("data",))
+    sharding = NamedSharding(mesh, PartitionSpec("data"))
+    buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
+    jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
+    assert "stored data" in roles(accusation(donating(sample_then_add), buffer, ITEMS, KEY))
+    gathering = donating(lambda b: b, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    assert "another sharding" in accusation(gathering, buffer)
+
+
+def test_a_buffer_for_each_device_under_pmap():
+    args = shapes(stack=4), ITEMS, KEY
+    mapped = functools.partial(jax.pmap, in_axes=(0, None, None))
+    jreplay.assert_in_place(mapped(cycle, donate_argnums=0), *args)
+    assert "not donated" in accusation(mapped(cycle), *args)
+
+
+@pytest.mark.parametrize("function", [cycle, functools.partial(donating(cycle)), "cycle", None])
+def test_a_function_that_is_not_jitted_is_refused(function):
+    with pytest.raises(TypeError, match=r"must be the result of jax\.jit"):
+        jreplay.assert_in_place(function, shapes(), ITEMS, KEY)
+
+
+def test_a_call_without_a_buffer_is_refused():
+    buffer = jreplay.init(0.0, 10)
+    with pytest.raises(ValueError, match=r"No argument holds a jreplay\.Buffer"):
+        jreplay.assert_in_place(donating(lambda item: jreplay.add(buffer, item)), 1.0)
+
+
+@pytest.mark.parametrize("text", ["", "module @main {}", "ENTRY %main () -> () {\n  ?\n}"])
+def test_a_program_that_cannot_be_read_does_not_pass(text):
+    with pytest.raises(NotImplementedError, match="cannot be checked"):
+        hlo.follow(text, [0], {0: 100})
+
+
+def test_it_takes_the_jit_of_nnx():
+    def step(buffer, network):
+        return jreplay.add(buffer, network(jnp.ones(2)))
+
+    args = jreplay.init(jnp.zeros(2), 1000), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
+    with pytest.raises(AssertionError, match="not donated"):
+        jreplay.assert_in_place(nnx.jit(step), *args)
