@@ -24,10 +24,13 @@ from jreplay._io.checkpoint.verbs import load, save
 from jreplay._io.datasets.arrays import from_arrays
 from jreplay._io.datasets.episodes import from_minari
 from jreplay._memory import Memory
+from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.uniform import Uniform
-from jreplay._stores.eviction import Overwrite, Reject, Reservoir
+from jreplay._stores.eviction import Overwrite, Reject, WhenFull
+from jreplay._stores.reservoir import Reservoir
+from jreplay._views.base import View
 from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences, sequence_priority
@@ -49,6 +52,7 @@ __all__ = [
     "Ranked",
     "Reject",
     "Reservoir",
+    "Sampler",
     "Sequence",
     "Sequences",
     "Stats",
@@ -56,6 +60,8 @@ __all__ = [
     "Transition",
     "Transitions",
     "Uniform",
+    "View",
+    "WhenFull",
     "add",
     "assert_in_place",
     "clear",

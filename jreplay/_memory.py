@@ -25,13 +25,16 @@ from jreplay._core.buffer import (
     check_sampler,
     check_view,
     check_when_full,
+    config_of,
     init,
 )
 from jreplay._core.config import check_capacity, check_streams
 from jreplay._io.checkpoint import verbs as checkpoint
+from jreplay._kernels import Layout
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
-from jreplay._stores.eviction import Overwrite, Reservoir, WhenFull
+from jreplay._stores.eviction import Overwrite, WhenFull
+from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
@@ -116,7 +119,7 @@ class Memory:
     def from_buffer(cls, buffer: Buffer, *, seed: int = 0, device: Any = None) -> Self:
         """Returns a memory that holds a copy of the buffer."""
         memory = cls._fit_for(buffer, seed, device)
-        memory._keep(jax.tree.map(jnp.copy, memory._here(buffer)))
+        memory._keep(_copy_for(memory._device, memory._here(buffer)))
         return memory
 
     @classmethod
@@ -179,7 +182,7 @@ class Memory:
     def to_buffer(self) -> Buffer:
         """Returns a copy of the buffer, on the default device, for use with the pure functions."""
         with self._lock:
-            return jax.tree.map(jnp.copy, self._deliver(self._existing("to_buffer")))
+            return _copy_for(None, self._deliver(self._existing("to_buffer")))
 
     def add(
         self, item: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
@@ -271,7 +274,7 @@ class Memory:
             return bool(verbs.is_full(self._buffer))
 
     def space(self) -> jax.Array:
-        """Returns what `jreplay.space` does. In a memory that grows: the places before it must."""
+        """Returns what `jreplay.space` does. In a memory that grows: the slots before it must."""
         return self._ask(verbs.space)
 
     def stats(self) -> Stats:
@@ -303,7 +306,7 @@ class Memory:
             room = self._room
             if self._capacity is None:
                 steps = len(args[0][0]) if timed else 1
-                buffer, room = _with_room(buffer, room, steps * buffer._shard.view._places_per_step)
+                buffer, room = _with_room(buffer, room, steps * buffer.view._slots_per_step)
             self._keep(_write(buffer, *self._here(args), timed=timed))
             self._room = room
 
@@ -311,12 +314,12 @@ class Memory:
         """Also refuses to let a reservoir grow."""
         buffer, streams = self._buffer, self._options["streams"]
         if capacity is not None:
-            view = self._options["view"] if buffer is None else buffer._shard.view
+            view = self._options["view"] if buffer is None else buffer.view
             return check_capacity(capacity, streams, view) * math.prod(streams)
         rule = (
             type(self._options["when_full"]).__name__
             if buffer is None
-            else buffer._config.when_full
+            else config_of(buffer).when_full
         )
         if rule == Reservoir.__name__:
             raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
@@ -337,7 +340,7 @@ class Memory:
         return self._buffer
 
     def _keep(self, buffer: Buffer) -> None:
-        _untraced(buffer._shard.max_priority)
+        _untraced(jax.tree.leaves(buffer)[-1])
         self._buffer = buffer
 
     def _here(self, tree: PyTree) -> PyTree:
@@ -367,9 +370,16 @@ def _refuse_load(*_: Any, **__: Any) -> Any:
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
 
 
+def _copy_for(device: Any, buffer: Buffer) -> Buffer:
+    """Returns a copy in the layout of a device or the default one. A sharded one has not moved."""
+    if config_of(buffer).mesh is None:
+        buffer = verbs.with_layout(buffer, Layout.of(device))
+    return jax.tree.map(jnp.copy, buffer)
+
+
 def _outline(buffer: Buffer) -> Buffer:
     def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        sharding = None if buffer._config.mesh is None else leaf.sharding
+        sharding = None if config_of(buffer).mesh is None else leaf.sharding
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return jax.tree.map(outline, buffer)
@@ -392,9 +402,9 @@ def _with_room(buffer: Buffer, room: int, needed: int) -> tuple[Buffer, int]:
     if room < needed:
         room = int(jnp.min(verbs.space(buffer)))
     if room < needed:
-        config = buffer._config
+        config = config_of(buffer)
         wanted = max(2 * config.slots, config.slots + needed) * math.prod(config.streams)
-        slots = check_capacity(wanted, config.streams, buffer._shard.view)
+        slots = check_capacity(wanted, config.streams, buffer.view)
         # The user asked for no resize, so ids drawn before it must still work.
         buffer, room = verbs.reslot(buffer, slots, keep_ids=True), room + slots - config.slots
     return buffer, room - needed

@@ -1,10 +1,7 @@
-"""A small pure DQN learner on Flax and Optax. `import jreplay` does not load it.
+"""A small pure DQN learner on Flax and Optax. `import jreplay` does not load it."""
 
-Importing it also teaches `flax.serialization` about buffers.
-"""
-
+from jreplay._io.flax_state import register as _register_with_flax
 from jreplay._learning.learner import Learner, Metrics, init, network, q_values, update
-from jreplay._learning.serialization import register_with_flax as _register_with_flax
 from jreplay._learning.values import epsilon_greedy, q_targets
 
 _register_with_flax()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import PyTree
+from jreplay._compat import versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Peers:
 
 def manual_axes() -> tuple[str, ...]:
     """The mesh axes of the `shard_map` that is being traced."""
-    return jax.sharding.get_abstract_mesh().manual_axes
+    return versions.axes_of(jax.sharding.get_abstract_mesh(), jax.sharding.AxisType.Manual)
 
 
 def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
-    """Inside the user's `shard_map`, types state as differing among the devices.
+    """Inside the user's `shard_map`, gives new state the type of arrays that differ among devices.
 
-    New state will as soon as anything is added, and a `scan` refuses a carry that changes its type.
-    It varies along the mesh axes that the array `like` does, or along all of them.
+    The state would get that type at its first write, and `scan` refuses a carry whose type changes.
+    It varies along the same mesh axes as the array `like`, or along all of them.
     """
     if not manual_axes():
         return state

@@ -57,6 +57,16 @@ class Node:
 class Setting(Node):
     """A choice that the user passes to `init`. It prints as it was typed."""
 
+    @classmethod
+    def _defaults(cls, *, static: bool) -> dict[str, Any]:
+        """Returns the default of each static argument, or of each that is an array."""
+        fields = dataclasses.fields(cls)
+        return {f.name: f.default for f in fields if bool(f.metadata.get("static")) == static}
+
+    def _arguments(self, *, static: bool) -> dict[str, Any]:
+        """Returns the static arguments, or the arrays, by the names that the constructor takes."""
+        return {name: getattr(self, name) for name in self._defaults(static=static)}
+
     def _show(self, value: Any) -> str:
         if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
             return "<traced>"

@@ -16,8 +16,8 @@ class Step(Node):
         reward: The reward received. Any pytree.
         next_obs: The true next observation. At an episode's end this is the final observation,
             not the one after the reset.
-        terminated: The episode reached a terminal state. One flag a stream.
-        truncated: The episode was cut short, as by a time limit. One flag a stream.
+        terminated: The episode reached a terminal state. One flag per stream.
+        truncated: The episode was cut short, as by a time limit. One flag per stream.
         extras: Anything else that belongs to `obs`, such as a recurrent state.
 
     Examples:

@@ -10,7 +10,6 @@ import numpy as np
 from jreplay._base.checks import is_traced
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
-from jreplay._kernels.indexing import count
 
 Shape = tuple[int, ...]
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -117,7 +116,7 @@ class Field:
         if value.dtype == self.dtype:
             return value, 0
         misfits = self._misfits(value)
-        lost = 0 if misfits is None else count(misfits & _spread(mask, misfits))
+        lost = 0 if misfits is None else jnp.sum(misfits & _spread(mask, misfits), dtype=jnp.int32)
         return value.astype(self.dtype), lost
 
 

@@ -7,6 +7,7 @@ train state's arrays by those names, and offer no place to translate them.
 
 import importlib
 import sys
+import types
 from typing import Any
 
 _MOVED_MODULES = {
@@ -30,7 +31,8 @@ _MOVED_MODULES = {
 _MOVED_CLASSES = {
     "_layout.Layout": "_core.config.Config",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",
-    "_stores.eviction.Lottery": "_stores.eviction.ReservoirRule",
+    "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
+    "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",
     "_stores.tape.Reach": "_stores.tape.Extent",
 }
 _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
@@ -39,7 +41,9 @@ _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}
 def register_old_names() -> None:
     """Lets `pickle` find every module and class under the name that a release gave it."""
     for old, new in _MOVED_MODULES.items():
-        sys.modules[f"jreplay.{old}"] = _module(new)
+        # A copy, because an old class name may mean something else in the new module.
+        alias = sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
+        vars(alias).update((k, v) for k, v in vars(_module(new)).items() if not k.startswith("__"))
     for old, new in _MOVED_CLASSES.items():
         (old_module, old_name), (module, name) = old.rsplit(".", 1), new.rsplit(".", 1)
         setattr(_module(old_module), old_name, getattr(_module(module), name))

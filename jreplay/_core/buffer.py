@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jreplay._core.config import (
     check_capacity,
     check_sharding,
     check_streams,
+    layout_on,
 )
 from jreplay._core.shard import Shard
 from jreplay._samplers.base import Sampler
@@ -26,18 +28,62 @@ from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
+INDEX = "the sampler's index"
+_COUNTERS_PER_STREAM = 4
+"""An array with no more entries than this for each stream does not grow with the capacity."""
+_SMALL_INDEX = 4096
+"""A sampler may rebuild arrays of so many entries at every step, because that is faster."""
+
 
 class Buffer(Node):
     """A replay buffer: an immutable pytree that `init` makes. Its fields are private.
+
+    Attributes:
+        capacity: The slots in all streams together, as an `int`, after rounding up.
+        streams: The shape of the streams: `()`, `(N,)` or longer.
+        view: The view, with its settings as arrays. In a stack of buffers they are stacked too.
+        sampler: The sampler, likewise.
 
     Examples:
         >>> jreplay.add(jreplay.init(jnp.zeros(4), 1000, streams=2), jnp.ones((2, 4)))
         Buffer(size=2, capacity=1000, streams=(2,), view=Items(), sampler=Uniform(replace=True),
                when_full=Overwrite, 16.1 kB)
+        >>> buffer = jreplay.init(0.0, 10, streams=4, sampler=jreplay.Prioritized(alpha=0.5))
+        >>> print(buffer.capacity, buffer.streams, buffer.sampler.alpha)
+        12 (4,) 0.5
     """
 
     _shard: Shard
     _config: Config = static()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _register_with_flax()
+        return super().__new__(cls, *args, **kwargs)
+
+    @property
+    def capacity(self) -> int:
+        return self._config.capacity
+
+    @property
+    def streams(self) -> Shape:
+        return self._config.streams
+
+    @property
+    def view(self) -> View:
+        return jax.tree.map(self._of_one_shard, self._shard.view)
+
+    @property
+    def sampler(self) -> Sampler:
+        return jax.tree.map(self._of_one_shard, self._shard.sampler)
+
+    def _of_one_shard(self, setting: Any) -> Any:
+        """Every shard has a copy of each setting, along the last axis."""
+        if self._config.mesh is None:
+            return setting
+        if isinstance(setting, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(setting.shape[:-1], setting.dtype)
+        # The copies are equal. Unlike indexing, a reduction works on any mesh.
+        return setting.max(axis=-1)
 
     @property
     def _stacked(self) -> Shape:
@@ -46,7 +92,7 @@ class Buffer(Node):
         return shape[: len(shape) - len(self._config.shard_axis)]
 
     def _shown(self, setting: Any) -> Any:
-        """Every shard has the same settings."""
+        """Unlike the properties, this never computes on a device, so any buffer can be printed."""
         is_sharded = self._config.mesh is not None and _is_on_hand(setting)
         return np.asarray(setting)[..., 0] if is_sharded else setting
 
@@ -73,6 +119,14 @@ class Buffer(Node):
         return f"Buffer({', '.join(facts)})"
 
 
+@functools.cache
+def _register_with_flax() -> None:
+    """Flax is slow to import, so this waits until there is a buffer to serialize."""
+    from jreplay._io.flax_state import register
+
+    register()
+
+
 def _is_on_hand(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array) and not checks.is_traced(leaf):
         return not leaf.is_deleted() and leaf.is_fully_addressable
@@ -85,6 +139,43 @@ def format_bytes(number: float) -> str:
         if number >= scale:
             return f"{number / scale:.1f} {unit}"
     return f"{number:.0f} B"
+
+
+def config_of(buffer: Buffer) -> Config:
+    """Returns the static facts about a buffer, or about a stack of them."""
+    return buffer._config
+
+
+def stack_shape(buffer: Buffer) -> Shape:
+    """Returns the leading axes that `vmap` or `pmap` gave every leaf."""
+    return buffer._stacked
+
+
+def state_of(buffer: Buffer) -> Shard:
+    """Returns the state, for checkpoints. Its leaves lead with `[*stacked, *shard_axis]`."""
+    return buffer._shard
+
+
+def from_state(config: Config, state: Shard) -> Buffer:
+    """The inverse of `config_of` and `state_of`."""
+    return Buffer(_shard=state, _config=config)
+
+
+def long_arrays(buffer: Buffer) -> Iterator[tuple[int, str, int]]:
+    """Yields the leaves that a step must not copy, which need only have a shape.
+
+    Each comes as its number among the leaves, what it holds, and its elements in one shard.
+    """
+    roles = {"store": "the stored data", "priority": "the priorities", "index": INDEX}
+    leading = len(buffer._stacked + buffer._config.shard_axis)
+    counters = _COUNTERS_PER_STREAM * buffer._config.local_streams
+    rewritten = buffer._shard.sampler._rewritten(buffer._shard.index)
+    for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(buffer._shard)):
+        role, elements = roles.get(path[0].name), math.prod(leaf.shape[leading:])
+        if role == INDEX and (elements <= _SMALL_INDEX or any(leaf is x for x in rewritten)):
+            continue
+        if role and elements > counters:
+            yield number, role, elements
 
 
 def check_buffer(buffer: Any) -> Config:
@@ -131,8 +222,8 @@ def init(
     Args:
         example: One item, without stream or time axes, of arrays, scalars or `ShapeDtypeStruct`s.
             Only its shapes and dtypes are used. `Items` takes any pytree, the other views a `Step`.
-        capacity: The places in all streams together, rounded up to a multiple of their number.
-            Under `Items` a place holds an item. Under the other views it holds an observation, so
+        capacity: The slots in all streams together, rounded up to a multiple of their number.
+            Under `Items` a slot holds an item. Under the other views it holds an observation, so
             an episode of k steps takes k + 1.
         streams: The writers that step in parallel: `N` environments, or a shape such as
             `(environments, agents)`. Each has its own write head and its own episodes.
@@ -157,6 +248,7 @@ def init(
         check_capacity(capacity, shape, view),
         type(when_full).__name__,
         *check_sharding(sharding, shape),
+        layout_on(sharding),
     )
     return _init(config, view, check_sampler(sampler), when_full)
 
@@ -165,7 +257,9 @@ def init(
 def _init(config: Config, *settings: Any) -> Buffer:
     def empty(view: View, sampler: Sampler, when_full: WhenFull) -> Shard:
         fields, streams = config.schema.tree(), config.local_streams
-        return Shard.empty(fields, streams, config.slots, view, sampler, when_full, config.peers)
+        return Shard.empty(
+            fields, streams, config.slots, view, sampler, when_full, config.peers, config.layout
+        )
 
     shard = config.run(empty, settings, (None, None, None), SHARD)
     return Buffer(_shard=mark_varying(shard), _config=config)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jreplay._base import checks
 from jreplay._base.peers import Peers, manual_axes
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
+from jreplay._compat import versions
+from jreplay._kernels import Layout
 from jreplay._views.base import View
 
 Split = int | None
@@ -28,6 +30,8 @@ class Config:
     when_full: str
     mesh: Mesh | None = None
     peers: Peers = Peers()
+    layout: Layout = Layout.CPU
+    """The default is also that of pickles from before there were several layouts."""
 
     @property
     def capacity(self) -> int:
@@ -95,18 +99,23 @@ class Config:
             args = each(lambda split, x: x[0] if split is SHARD else x, splits, args)
             return each(lambda split, x: x[None] if split is SHARD else x, results, function(*args))
 
-        def place(split: Any, leaf: Any) -> jax.Array:
+        def reshard(split: Any, leaf: Any) -> jax.Array:
             return jax.sharding.reshard(leaf, NamedSharding(mesh, spec(split)))
 
         mesh = self.mesh
-        if self.peers.axes[0] in mesh.explicit_axes:  # There shard_map moves nothing by itself.
-            args = each(place, splits, args)
-        return jax.shard_map(
-            local, mesh=mesh, in_specs=specs(splits), out_specs=specs(results), check_vma=False
-        )(*args)
+        if self.peers.axes[0] in versions.axes_of(mesh, AxisType.Explicit):
+            # On an explicit mesh, shard_map moves nothing by itself.
+            args = each(reshard, splits, args)
+        return versions.shard_map(local, mesh, specs(splits), specs(results))(*args)
 
 
 SHARD = "shard"
+
+
+def layout_on(sharding: Sharding | None) -> Layout:
+    """Returns the layout for these devices, or for the one that new arrays go to."""
+    is_abstract = isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)
+    return Layout.of(None if sharding is None or is_abstract else next(iter(sharding.device_set)))
 
 
 def check_streams(streams: Any) -> Shape:
@@ -116,12 +125,12 @@ def check_streams(streams: Any) -> Shape:
 
 
 def check_capacity(capacity: Any, streams: Shape, view: View) -> int:
-    """Returns the places that each stream gets."""
+    """Returns the slots that each stream gets."""
     total, number = checks.whole_number("capacity", capacity), math.prod(streams)
     slots, least = -(-total // number), view._least_slots()
     if slots < least:
         raise ValueError(
-            f"capacity={total} leaves {slots} places for each of {number} streams, but one window "
+            f"capacity={total} leaves {slots} slots for each of {number} streams, but one window "
             f"of {view} needs {least}. Use a capacity of at least {least * number}."
         )
     if slots * number >= 1.25 * checks.MAX_CAPACITY:
@@ -145,7 +154,8 @@ def check_sharding(sharding: Any, streams: Shape) -> tuple[Mesh | None, Peers]:
             f"Pass {wanted}."
         )
     axes = first if isinstance(first, tuple) else (first,)
-    if len({axis in sharding.mesh.explicit_axes for axis in axes}) > 1:
+    versions.check_explicit_meshes(sharding.mesh)
+    if len({axis in versions.axes_of(sharding.mesh, AxisType.Explicit) for axis in axes}) > 1:
         raise ValueError(
             f"sharding splits the streams along {axes}, of which some are explicit mesh axes and "
             "some automatic. Give them one AxisType."

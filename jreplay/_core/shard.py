@@ -11,30 +11,41 @@ import numpy as np
 from jax import lax
 
 from jreplay._base.peers import Peers, mark_varying
-from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Batch, Stats
-from jreplay._kernels import cpu
-from jreplay._kernels.indexing import NOWHERE, count, iota, put, running_max, take
+from jreplay._kernels import (
+    NOWHERE,
+    Layout,
+    count,
+    iota,
+    materialize,
+    put,
+    running_max,
+    take,
+)
 from jreplay._samplers.base import Draw, Sampler
 from jreplay._stores.base import Store, WriteResult
+from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import WhenFull
+from jreplay._stores.saved import Saved, elsewhere, nested, per_slot
 from jreplay._views.base import View
 
 COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
 _MOST = 2**31 - 1
 
 
-class Shard(Node):
-    """The state of a buffer. Its methods are the verbs, less the checks."""
+class Shard(Saved):
+    """The state of a buffer. Its methods are the verbs, without the checks."""
 
-    view: View
-    sampler: Sampler
-    store: Store
-    priority: jax.Array | None
+    view: View = elsewhere()
+    sampler: Sampler = elsewhere()
+    store: Store = nested()
+    priority: jax.Array | None = per_slot("priority")
     """`float32[positions]`, absolute and raw. None until a sampler needs them."""
-    index: Any
-    max_priority: jax.Array
-    ignored: jax.Array
+    index: Any = elsewhere()
+    """What the sampler draws from. It follows from the priorities and the ring."""
+    max_priority: jax.Array = elsewhere()
+    ignored: jax.Array = elsewhere()
     """`int32[len(COUNTERS)]`."""
     peers: Peers = static()
 
@@ -48,15 +59,16 @@ class Shard(Node):
         sampler: Sampler,
         when_full: WhenFull,
         peers: Peers,
+        layout: Layout,
     ) -> Self:
         rule = when_full._rule(peers.index() * streams + iota(streams), slots)
-        store = view._store(fields, streams, slots, rule)
+        store = view._store(fields, streams, slots, rule, layout)
         return cls(
             view=view,
             sampler=sampler,
             store=store,
             priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
-            index=sampler._empty(store.ring),
+            index=sampler._empty(store.ring, layout),
             max_priority=jnp.float32(1),
             ignored=jnp.zeros(len(COUNTERS), jnp.int32),
             peers=peers,
@@ -66,22 +78,24 @@ class Shard(Node):
         """Adds to the counters, which stop at their largest value."""
         if all(isinstance(amount, int) and amount == 0 for amount in amounts.values()):
             return self
-        extra = jnp.stack([jnp.asarray(amounts.get(name, 0), jnp.int32) for name in COUNTERS])
+        counter, extra = iota(len(COUNTERS)), jnp.zeros_like(self.ignored)
+        for name, amount in amounts.items():
+            extra += jnp.where(counter == COUNTERS.index(name), jnp.asarray(amount, jnp.int32), 0)
         return self.replace(ignored=self.ignored + jnp.minimum(extra, _MOST - self.ignored))
 
     def _refreshed(self, touched: jax.Array | None) -> Self:
         """Tells the sampler the present state of these positions."""
         if touched is None or self.priority is None:
             return self
-        position = cpu.once(touched.reshape(-1))
+        position = materialize(touched.reshape(-1))
         ready = self.store.ring.is_ready(position)
         index = self.sampler._refresh(self.index, position, self.priority, ready)
         return self.replace(index=index)
 
-    def reindexed(self) -> Self:
+    def reindexed(self, layout: Layout) -> Self:
         """Builds the sampler's index from the raw priorities."""
         ring = self.store.ring
-        index = mark_varying(self.sampler._empty(ring), like=ring.held)
+        index = mark_varying(self.sampler._empty(ring, layout), like=ring.held)
         return self.replace(index=index)._refreshed(iota(ring.positions))
 
     def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
@@ -102,7 +116,7 @@ class Shard(Node):
         return shard.replace(index=index)
 
     def _accept(self, written: WriteResult, priority: jax.Array) -> tuple[Self, jax.Array]:
-        """Raises the maximum, and gives the default of its time to any priority that is no use."""
+        """Raises the maximum, and replaces NaN and infinity with the maximum before that step."""
         finite = jnp.isfinite(priority)
         accepted = jnp.where(written.admitted & finite, priority, 0)
         default, largest = running_max(self.max_priority, jnp.max(accepted, axis=1))
@@ -114,13 +128,13 @@ class Shard(Node):
         if self.priority is None or not self.sampler._uses_priorities:
             return self
         named = id[:, 0] != 0
-        position = self.store.find(self._place(id), id[:, 1])
-        position = cpu.once(position)
+        position = self.store.position_of(self._prefix(id), id[:, 1])
+        position = materialize(position)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
-        position = cpu.once(jnp.where(fresh & finite, position, NOWHERE))
+        position = materialize(jnp.where(fresh & finite, position, NOWHERE))
         priority = jnp.where(fresh & finite, jnp.abs(priority), 0)
-        # Zero, then the maximum: repeated ids have the same winner on every backend.
+        # Writing zero and then the maximum gives repeated ids the same winner on every backend.
         stored = put(
             put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
         )
@@ -137,23 +151,23 @@ class Shard(Node):
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
         return self._batch(draw, jax.random.fold_in(key, 0))
 
-    def _first_place(self) -> jax.Array:
-        """An id is the store's name with the place counted from 1, over all shards."""
-        return 1 + self.peers.index() * self.store.places
+    def _first_prefix(self) -> jax.Array:
+        """Users' ids number the prefixes over all shards, from 1. An id of zeros names nothing."""
+        return 1 + self.peers.index() * self.store.id_prefixes
 
-    def _place(self, id: jax.Array) -> jax.Array:
-        return id[:, 0].astype(jnp.int32) - self._first_place()
+    def _prefix(self, id: jax.Array) -> jax.Array:
+        return id[:, 0].astype(jnp.int32) - self._first_prefix()
 
     def own(self, id: jax.Array) -> jax.Array:
         """Blanks the ids of other shards, so that `update` does not count them as stale."""
-        place = self._place(id)[:, None]
-        return jnp.where((place >= 0) & (place < self.store.places), id, 0)
+        prefix = self._prefix(id)[:, None]
+        return jnp.where((prefix >= 0) & (prefix < self.store.id_prefixes), id, 0)
 
     def _batch(self, draw: Draw, key: Any) -> Batch:
-        draw = draw._replace(position=cpu.once(draw.position))
+        draw = draw._replace(position=materialize(draw.position))
         ring, valid = self.store.ring, draw.position != NOWHERE
-        place, stamp = self.store.name(draw.position)
-        id = jnp.stack([(place + self._first_place()).astype(jnp.uint32), stamp], axis=1)
+        prefix, serial = self.store.id_of(draw.position)
+        id = jnp.stack([(prefix + self._first_prefix()).astype(jnp.uint32), serial], axis=1)
         stream = ring.stream_of(draw.position) + self.peers.index() * ring.streams
         return Batch(
             data=self.view._read(self.store, draw.position, key),
@@ -174,25 +188,34 @@ class Shard(Node):
         store, touched = self.store.truncate(mask)
         return self.replace(store=store)._refreshed(touched)
 
-    def cleared(self) -> Self:
+    def cleared(self, layout: Layout) -> Self:
         return self.replace(
             store=self.store.cleared(),
-            index=self.sampler._empty(self.store.ring),
+            index=self.sampler._empty(self.store.ring, layout),
             max_priority=jnp.ones_like(self.max_priority),
         )
 
-    def resized(self, slots: int, keep_ids: bool) -> Self:
+    def resized(self, slots: int, keep_ids: bool, layout: Layout) -> Self:
         store, source = self.store.resized(slots)
         if not keep_ids:
-            store = store.replace(ring=store.ring.renamed())
+            store = store.replace(ring=store.ring.renumbered())
         priority = None if self.priority is None else take(self.priority, source)
-        return self.replace(store=store, priority=priority).reindexed()
+        return self.replace(store=store, priority=priority).reindexed(layout)
 
-    def with_sampler(self, sampler: Sampler) -> Self:
+    def with_sampler(self, sampler: Sampler, layout: Layout) -> Self:
         priority = self.priority
         if priority is None and sampler._uses_priorities:
             priority = jnp.full(self.store.ring.positions, self.max_priority)
-        return self.replace(sampler=sampler, priority=priority).reindexed()
+        return self.replace(sampler=sampler, priority=priority).reindexed(layout)
+
+    def with_layout(self, layout: Layout) -> Self:
+        def is_columns(node: Any) -> bool:
+            return isinstance(node, Columns)
+
+        store = jax.tree.map(
+            lambda x: x.with_layout(layout) if is_columns(x) else x, self.store, is_leaf=is_columns
+        )
+        return self.replace(store=store).reindexed(layout)
 
     def size(self) -> jax.Array:
         return self.peers.sum(self.store.ring.size())

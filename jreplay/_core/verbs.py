@@ -16,9 +16,11 @@ from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Stats
 from jreplay._base.schema import FLAG, LeadingAxes, as_array, check_mask, check_priority, is_key
+from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
 from jreplay._core.config import SHARD, Split, check_capacity
 from jreplay._core.shard import Shard
+from jreplay._kernels import Layout
 from jreplay._samplers.base import Sampler
 
 
@@ -35,7 +37,8 @@ def _change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: A
 
 
 def _rebuild(buffer: Buffer, method: Callable[..., Shard], *args: Any) -> Buffer:
-    """Calls a method that makes some of a shard's arrays anew."""
+    """Calls a method that makes some of a shard's arrays anew, in the buffer's layout."""
+    method = functools.partial(method, layout=buffer._config.layout)
     return mark_varying(_change(buffer, method, None, *args), like=buffer._shard.store.ring.held)
 
 
@@ -285,7 +288,7 @@ def stats(buffer: Buffer) -> Stats:
 
 
 def space(buffer: Buffer) -> jax.Array:
-    """Returns `int32[*streams]`: the places that each stream has left before it is full.
+    """Returns `int32[*streams]`: the slots that each stream has left before it is full.
 
     Examples:
         >>> print(jreplay.space(jreplay.add(jreplay.init(0, 6, streams=2), jnp.arange(2))))
@@ -370,7 +373,7 @@ def resize(buffer: Buffer, capacity: int | float) -> Buffer:
 @functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))
 def reslot(buffer: Buffer, slots: int, keep_ids: bool) -> Buffer:
     """The compiled part of `resize`."""
-    resized = _rebuild(buffer, lambda shard: shard.resized(slots, keep_ids))
+    resized = _rebuild(buffer, functools.partial(Shard.resized, slots=slots, keep_ids=keep_ids))
     return resized.replace(_config=dataclasses.replace(buffer._config, slots=slots))
 
 
@@ -394,6 +397,19 @@ def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
 @jax.jit
 def _with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
     return _rebuild(buffer, Shard.with_sampler, sampler)
+
+
+def with_layout(buffer: Buffer, layout: Layout) -> Buffer:
+    """Returns the same buffer, or stack of buffers, in another platform's layout."""
+    return buffer if layout is buffer._config.layout else _with_layout(buffer, layout)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_layout(buffer: Buffer, layout: Layout) -> Buffer:
+    if buffer._stacked:
+        return jax.vmap(lambda buffer: _with_layout(buffer, layout))(buffer)
+    config = dataclasses.replace(buffer._config, layout=layout)
+    return _rebuild(buffer.replace(_config=config), Shard.with_layout)
 
 
 def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
@@ -451,7 +467,7 @@ def contents(buffer: Buffer) -> PyTree:
 
     def chosen(leaf: Any) -> Any:
         if is_key(leaf.dtype):
-            return jax.random.wrap_key_data(chosen(jax.random.key_data(leaf)), dtype=leaf.dtype)
+            return versions.wrap_key_data(chosen(jax.random.key_data(leaf)), leaf.dtype)
         return np.asarray(leaf)[rows]
 
     return jax.tree.map(chosen, items)

@@ -1,1 +1,49 @@
-"""Kernels."""
+"""Gathers, scatters, searches and trees: the one door to all that depends on the platform.
+
+Two things vary. A buffer's `Layout` decides the shapes of its arrays when it is made, and any
+layout is right on any device. A kernel without state has forms with equal results, and
+`by_platform` picks one when the program is lowered. Nothing outside this package names
+a platform.
+"""
+
+from jreplay._kernels.cpu import fetch, in_halves, materialize
+from jreplay._kernels.gpu import store_together
+from jreplay._kernels.indexing import (
+    NOWHERE,
+    count,
+    first_true,
+    iota,
+    put,
+    put_all,
+    running_max,
+    running_sum,
+    take,
+)
+from jreplay._kernels.layout import Layout
+from jreplay._kernels.order import UPKEEP_SCOPE, Order
+from jreplay._kernels.search import find_bin
+from jreplay._kernels.shuffle import shuffle_prefix
+from jreplay._kernels.tree import SegmentTree, mass_of
+
+__all__ = [
+    "NOWHERE",
+    "UPKEEP_SCOPE",
+    "Layout",
+    "Order",
+    "SegmentTree",
+    "count",
+    "fetch",
+    "find_bin",
+    "first_true",
+    "in_halves",
+    "iota",
+    "mass_of",
+    "materialize",
+    "put",
+    "put_all",
+    "running_max",
+    "running_sum",
+    "shuffle_prefix",
+    "store_together",
+    "take",
+]

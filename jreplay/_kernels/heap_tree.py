@@ -1,7 +1,4 @@
-"""Sum and minimum trees: a 4-ary heap over blocks of 16 leaves.
-
-Parents are always recomputed from their children. Adding differences in float32 would drift until
-the root is negative.
+"""A segment tree for CPUs: a 4-ary heap over blocks of 16 leaves.
 
     nodes    0 1 2   3   4 5 6 7   8 ... 23   ...       the children of node i fill row i - 2
              unused  root  level 1   level 2    one node a block, padded to a whole row
@@ -10,7 +7,6 @@ A block is one cache line, and the heap is small enough to stay in the cache: a 
 memory once, and XLA:CPU does not split the heap's gathers over threads.
 """
 
-import math
 from collections.abc import Callable
 from typing import Self
 
@@ -18,66 +14,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
-from jreplay._base import random_bits
-from jreplay._base.pytree import Node, static
-from jreplay._kernels import cpu
+from jreplay._base.pytree import static
+from jreplay._kernels.cpu import fetch, materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
+from jreplay._kernels.tree import JITTER, SegmentTree, columns, fold, pick, shares
 
 _ARITY = 4
 _BLOCK_BITS = 4
 _BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
-# A float32 target tells apart 2**24 values, so it gets new random bits every 2**10 branches. They
-# shift it by up to this share of the total: far more than its rounding, far less than a stratum.
+# The target gets new random bits every 2**10 branches.
 _LEVELS_PER_STAGE = 5
-_JITTER = 2.0**-14
-
-
-def mass_of(base: jax.Array, exponent: ArrayLike, positions: int) -> jax.Array:
-    """`base**exponent`, kept from rounding to 0 and from overflowing in any sum."""
-    # XLA would turn a constant 0.5 into a square root, which rounds otherwise. A tree rebuilt from
-    # a checkpoint must equal the one that was saved.
-    mass = base ** jnp.where(base >= 0, exponent, base)
-    return jnp.clip(mass, 2.0**-100, 2.0 ** (127 - positions.bit_length()))
 
 
 def _first_node(level: int) -> int:
     return _ROOT + (_ARITY**level - 1) // (_ARITY - 1)
 
 
-def _fold(combine: Callable[..., jax.Array], parts: list[jax.Array]) -> jax.Array:
-    """Combines in pairs. The order is fixed, so every path through this file rounds alike."""
-    while len(parts) > 1:
-        parts = [combine(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
-
-
-def _columns(rows: jax.Array) -> list[jax.Array]:
-    return [rows[:, k] for k in range(rows.shape[1])]
-
-
 def _children(array: jax.Array, row: jax.Array, width: int) -> list[jax.Array]:
-    return _columns(take(array.reshape(-1, width), row))
+    return columns(take(array.reshape(-1, width), row))
 
 
-def _pick(children: list[jax.Array], target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the index of the child that the target falls in, and the target within it."""
-    index = jnp.zeros_like(target, jnp.int32)
-    while half := len(children) // 2:
-        left, right = children[:half], children[half:]
-        left_mass = _fold(jnp.add, left)
-        # Rounding can put the target past the last mass: never step into an empty child.
-        turn = (target >= left_mass) & (_fold(jnp.add, right) > 0)
-        children = [jnp.where(turn, b, a) for a, b in zip(left, right, strict=True)]
-        target = jnp.where(turn, target - left_mass, target)
-        index = jnp.where(turn, index + half, index)
-    return index, target
-
-
-class Tree(Node):
-    """Each node holds the sum of its children or, with `least`, their minimum."""
+class Tree(SegmentTree):
+    """The tree of the CPU layout."""
 
     leaves: jax.Array
     nodes: jax.Array
@@ -105,17 +65,16 @@ class Tree(Node):
         return lax.min if self.least else lax.add
 
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
-        """Sets leaves `[K]`. `NOWHERE` is skipped, and repeats must agree."""
         tree = self.replace(leaves=put(self.leaves, leaf, value))
         if len(leaf) * _BLOCK >= len(self.leaves):  # Cheaper to visit every node once.
             return tree.replace(nodes=tree._all_nodes())
         block = jnp.where(leaf == NOWHERE, 0, leaf >> _BLOCK_BITS)
-        return tree.replace(nodes=tree._nodes_above(cpu.once(block)))
+        return tree.replace(nodes=tree._nodes_above(materialize(block)))
 
     def _all_nodes(self) -> jax.Array:
         nodes, level = self.nodes, self.leaves.reshape(-1, _BLOCK)
         for depth in reversed(range(self.depth + 1)):
-            level = _fold(self._combine, _columns(level))
+            level = fold(self._combine, columns(level))
             nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
             padding, blank = (0, -len(level) % _ARITY), jnp.inf if self.least else 0
             level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
@@ -127,28 +86,23 @@ class Tree(Node):
         def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
             parent = take(firsts, turn) + (block >> 2 * (turn + 1))
             children = _children(nodes, parent - (_ROOT - 1), _ARITY)
-            return put(nodes, parent, _fold(self._combine, children))
+            return put(nodes, parent, fold(self._combine, children))
 
-        masses = _fold(self._combine, _children(self.leaves, block, _BLOCK))
+        masses = fold(self._combine, _children(self.leaves, block, _BLOCK))
         nodes = put(self.nodes, _first_node(self.depth) + block, masses)
         return lax.fori_loop(np.int32(0), np.int32(self.depth), climb, nodes)
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
-        """Returns leaves `[size]` drawn in proportion to their values, and their chances."""
-        stages = 1 + self.depth // _LEVELS_PER_STAGE
-        words = random_bits.rows_of_words(key, stages, size + 1)
-        share, *spare = (random_bits.fraction(row[:-1]) for row in words)
-        if stratified:
-            share = (_strata(words[0][-1], size) + share) / size
+        share, *spare = shares(key, size, stratified, spare=self.depth // _LEVELS_PER_STAGE)
         block, target = self._find(share * self.root, *spare)
-        leaves = cpu.fetch(self.leaves.reshape(-1, _BLOCK), block)
-        index = cpu.once(_pick(_columns(leaves), target)[0])
+        leaves = fetch(self.leaves.reshape(-1, _BLOCK), block)
+        index = materialize(pick(columns(leaves), target)[0])
         leaf, mass = block * _BLOCK + index, take(leaves.reshape(-1), iota(size) * _BLOCK + index)
         return leaf, mass / jnp.where(self.root > 0, self.root, 1)
 
     def _find(self, target: jax.Array, *spare: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the blocks where the running sum passes each target, and the targets in them."""
-        jitter = self.root * _JITTER
+        jitter = self.root * JITTER
 
         def descend(level: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, target = carry
@@ -156,26 +110,12 @@ class Tree(Node):
             # A shift that wraps around within the node leaves a uniform target uniform.
             for stage, fraction in enumerate(spare, 1):
                 due = level == stage * _LEVELS_PER_STAGE - 1
-                mass = _fold(lax.add, children)
+                mass = fold(lax.add, children)
                 target += fraction * lax.min(mass, jnp.where(due, jitter, 0))
                 target -= jnp.where(due & (target >= mass), mass, 0)
-            index, target = _pick(children, target)
+            index, target = pick(children, target)
             return row * _ARITY + index - (_ROOT - 1), target
 
         row = jnp.ones_like(target, jnp.int32)
         row, target = lax.fori_loop(np.int32(0), np.int32(self.depth), descend, (row, target))
         return row + (_ROOT - 1 - _first_node(self.depth)), target
-
-
-def _strata(word: jax.Array, size: int) -> jax.Array:
-    """Deals the strata to the rows so that any slice of the batch is a fair sample.
-
-    A random rotation makes every row's stratum uniform. Steps of the golden ratio spread any run
-    of rows over the whole buffer.
-    """
-    step = round(size * (math.sqrt(5) - 1) / 2)
-    while math.gcd(step, size) != 1:
-        step += 1
-    order = (np.arange(size, dtype=np.int64) * step % size).astype(np.int32)
-    rotation = lax.rem(word, jnp.uint32(size)).astype(jnp.int32)
-    return lax.rem(order + rotation, jnp.int32(size)).astype(jnp.float32)

@@ -1,11 +1,13 @@
-"""Gathers, scatters and searches along an array's first axis."""
+"""Gathers, scatters and running sums along an array's first axis."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jreplay._kernels.platforms import by_platform
 
 NOWHERE = np.int32(2**31 - 1)
 """An index past the end of every array: a write there is dropped. (-1 would write the last row.)"""
@@ -15,10 +17,11 @@ _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max}
 
 
 def _column(index: jax.Array, array: jax.Array) -> jax.Array:
-    """Returns indices `[K, 1]`, with `NOWHERE` after a lone one.
+    """Returns indices `[K, 1]`. A single index gets `NOWHERE` as a second one.
 
-    XLA:CPU turns a lone gather or scatter into a slice or an update, and repeats that inside its
-    readers. Those that run after the next write then need a copy of the whole array.
+    XLA turns a gather or scatter of one index into a slice or an update, and repeats that inside
+    every kernel that reads the result. If one of those runs after the next write to the array, the
+    whole array is copied.
     """
     index = index.reshape(-1, 1)
     if len(index) == 1 and len(array) > _SHORT:
@@ -51,6 +54,26 @@ def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set")
     return _SCATTERS[how](array, index, rows, axes, mode="drop")
 
 
+def put_all(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Does several `put`s of `(index, values)` that share no index."""
+    if len(writes) == 1:
+        return put(array, *writes[0])
+    return by_platform(array, writes, plain=_put_joined, cpu=_put_each)
+
+
+def _put_joined(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Each scatter is a kernel launch, and the joining fuses into it."""
+    indices, values = zip(*writes, strict=True)
+    return put(array, jnp.concatenate(indices), jnp.concatenate(values))
+
+
+def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """XLA:CPU would copy the values to join them."""
+    for index, values in writes:
+        array = put(array, index, values)
+    return array
+
+
 def iota(length: int) -> jax.Array:
     """Returns `int32[length]` counting from 0, with x64 on or off."""
     return lax.iota(jnp.int32, length)
@@ -80,16 +103,3 @@ def first_true(flags: jax.Array) -> jax.Array:
     length = flags.shape[-1]
     index = lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1)
     return jnp.min(jnp.where(flags, index, length), axis=-1, initial=length)
-
-
-def bisect(is_before: Callable[[jax.Array], jax.Array], length: int, like: jax.Array) -> jax.Array:
-    """Counts the leading indices where `is_before` holds, for searches shaped `like`."""
-
-    def narrow(turn: jax.Array | int, found: jax.Array) -> jax.Array:
-        probe = found + jnp.asarray(widest >> turn, jnp.int32)
-        return jnp.where((probe <= length) & is_before(probe - 1), probe, found)
-
-    turns = length.bit_length()
-    widest = 1 << (turns - 1)
-    # The first turn runs outside the loop to give the carry its type inside `shard_map`.
-    return lax.fori_loop(1, turns, narrow, narrow(0, jnp.zeros(like.shape, jnp.int32)))

@@ -6,7 +6,7 @@ and deletions (-1). Each log edits the list that the older levels describe:
     changes -> newest log -> older log -> run        a full log is merged into the next level
 
 A change costs a binary search in each level and a merge into the shortest. Looking up a rank costs
-a binary search in each log.
+a binary search in each log. An order without logs merges every change straight into the run.
 """
 
 import math
@@ -18,13 +18,16 @@ import numpy as np
 from jax import lax
 
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import cpu
-from jreplay._kernels.indexing import NOWHERE, bisect, iota, put, running_sum, take
+from jreplay._kernels.cpu import materialize
+from jreplay._kernels.indexing import NOWHERE, iota, put, running_sum, take
+from jreplay._kernels.search import bisect
 
+UPKEEP_SCOPE = "jreplay_merge"
+"""Names the merges in a compiled program. They rewrite a long array by design."""
 _ABSENT = NOWHERE
 """The key of a position that is not in the order. It sorts last, and pads every level."""
 _CHUNK = 256
-"""The most positions that change at a time; each is a deletion and an insertion."""
+"""The most positions that enter a log at a time; each is a deletion and an insertion."""
 _ROW = 32
 
 
@@ -48,7 +51,7 @@ class Run(Node):
     key: jax.Array
     position: jax.Array
 
-    def place_of(self, edits: "Run") -> jax.Array:
+    def insertion_index(self, edits: "Run") -> jax.Array:
         """How many entries come before each of the edits."""
 
         def is_before(i: jax.Array) -> jax.Array:
@@ -87,7 +90,7 @@ class Log(Run):
         return position, rank - take(self.shift, passed)
 
 
-def _tally(steps: jax.Array, *, inclusive: bool) -> jax.Array:
+def _running_sums(steps: jax.Array, *, inclusive: bool) -> jax.Array:
     """Running sums of a level's worth of small integers, as rows of `_ROW`.
 
     A matrix product is several times faster than `cumsum`, and exact at these sizes.
@@ -99,16 +102,18 @@ def _tally(steps: jax.Array, *, inclusive: bool) -> jax.Array:
     return sums + (running_sum(totals) - totals)[:, None]
 
 
-def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
-    """Applies edits, which come `place` entries into the level, in time linear in its length."""
+@jax.named_scope(UPKEEP_SCOPE)
+def _merge(level: Run, edits: Log, index: jax.Array) -> Run:
+    """Applies edits, each of which sorts after `index` entries, in time linear in the level."""
     real = edits.sign != 0
-    cancels = (take(level.key, place) == edits.key) & (
-        take(level.position, place) == edits.position
+    cancels = (take(level.key, index) == edits.key) & (
+        take(level.position, index) == edits.position
     )
     growth = jnp.where(real, jnp.where(cancels, jnp.int32(-1), 1), 0)
-    landing = jnp.where(real, place + running_sum(growth) - growth, NOWHERE)
+    landing = jnp.where(real, index + running_sum(growth) - growth, NOWHERE)
+    # Each entry comes from one further along the old level, except where an edit lands.
     advance = put(jnp.ones_like(level.key), landing, -growth, "add")
-    source = cpu.once(_tally(advance, inclusive=True) - 1).reshape(-1)
+    source = materialize(_running_sums(advance, inclusive=True) - 1).reshape(-1)
     landing = jnp.where(cancels, NOWHERE, landing)
 
     def merged(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -118,8 +123,8 @@ def _merge(level: Run, edits: Log, place: jax.Array) -> Run:
     if not isinstance(level, Log):
         return Run(key=key, position=position)
     sign = merged(level.sign, edits.sign)
-    below = merged(level.below, edits.below - take(level.shift, place))
-    shift = _tally(sign, inclusive=False).reshape(-1)
+    below = merged(level.below, edits.below - take(level.shift, index))
+    shift = _running_sums(sign, inclusive=False).reshape(-1)
     return Log(key=key, position=position, sign=sign, below=below, shift=shift)
 
 
@@ -136,8 +141,8 @@ class Order(Node):
     limits: tuple[int, ...] = static()
 
     @classmethod
-    def empty(cls, positions: int) -> Self:
-        limits, logs, length = log_limits(positions), [], 2 * _CHUNK
+    def empty(cls, positions: int, limits: tuple[int, ...]) -> Self:
+        logs, length = [], 2 * _CHUNK
         for limit in limits:
             length += limit  # A log at its limit must still have room for all that comes next.
             logs.append(Log.empty(length))
@@ -151,6 +156,11 @@ class Order(Node):
             limits=limits,
         )
 
+    @property
+    def first_level(self) -> Run:
+        """The level that every change is merged into."""
+        return (*self.logs, self.run)[0]
+
     def at(self, rank: jax.Array) -> jax.Array:
         """The positions with these ranks, counted from 0."""
         found = jnp.full_like(rank, NOWHERE)
@@ -163,10 +173,10 @@ class Order(Node):
         """Moves, inserts or removes positions `[K]`. `NOWHERE` is skipped; repeats must agree."""
         # The bits of a float that is not negative sort as the float does.
         key = jnp.where(present, -lax.bitcast_convert_type(priority, jnp.int32), _ABSENT)
-        if len(position) <= _CHUNK:
-            return self._edit(position, key)
-        if 3 * len(position) >= len(self.key):
+        if len(position) > _CHUNK and 3 * len(position) >= len(self.key):
             return self._sorted_anew(put(self.key, position, key))
+        if len(position) <= _CHUNK or not self.logs:
+            return self._edit(position, key)
         chunks = -(-len(position) // _CHUNK)
         padding = (0, -len(position) % chunks)
         rows = [
@@ -181,7 +191,7 @@ class Order(Node):
         run = lax.sort(
             [jnp.pad(x, padding, constant_values=NOWHERE) for x in (key, position)], num_keys=2
         )
-        return self.empty(len(key)).replace(
+        return self.empty(len(key), self.limits).replace(
             key=key,
             size=jnp.sum(key != _ABSENT, dtype=jnp.int32),
             run=Run(key=run[0], position=run[1]),
@@ -199,13 +209,13 @@ class Order(Node):
         sign = jnp.where(repeated | (key == _ABSENT), 0, sign)
 
         edits = Run(key=key, position=position)
-        places = [level.place_of(edits) for level in (*self.logs, self.run)]
-        below = places[-1] + sum(
-            take(log.shift, p) for log, p in zip(self.logs, places, strict=False)
+        indices = [level.insertion_index(edits) for level in (*self.logs, self.run)]
+        below = indices[-1] + sum(
+            take(log.shift, p) for log, p in zip(self.logs, indices, strict=False)
         )
         log = Log(key=key, position=position, sign=sign, below=below, shift=sign)
         levels = [*self.logs, self.run]
-        levels[0] = _merge(levels[0], log, places[0])
+        levels[0] = _merge(levels[0], log, indices[0])
 
         loads, arriving = list(self.loads), jnp.int32(len(key))
         for i, limit in enumerate(self.limits):
@@ -223,14 +233,18 @@ class Order(Node):
         )
 
 
+@jax.named_scope(UPKEEP_SCOPE)
 def _merge_if(is_full: jax.Array, log: Run, level: Run) -> tuple[Run, Run]:
-    """A loop of one turn or none. Under `vmap`, `lax.cond` would do the merge at every step."""
+    """Merges a full log into the next level, and empties it.
+
+    This is a loop of one turn or none, because under `vmap` a `lax.cond` would merge at every step.
+    """
 
     def merge(carry: tuple[jax.Array, Log, Run]) -> tuple[jax.Array, Log, Run]:
         is_full, log, level = carry
-        place = level.place_of(log) if isinstance(level, Log) else log.below
+        index = level.insertion_index(log) if isinstance(level, Log) else log.below
         empty = jax.tree.map(jnp.full_like, log, jax.tree.map(lambda x: x[0], Log.empty(0)))
-        return jnp.zeros_like(is_full), empty, _merge(level, log, place)
+        return jnp.zeros_like(is_full), empty, _merge(level, log, index)
 
     assert isinstance(log, Log)
     return lax.while_loop(lambda carry: carry[0], merge, (is_full, log, level))[1:]

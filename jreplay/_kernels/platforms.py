@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+_LOWERINGS = {"cpu": ("cpu",), "gpu": ("cuda", "rocm")}
 _forced: str | None = None
 
 
@@ -31,8 +32,12 @@ def platform_of(device: Any = None) -> str:
     return _forced or (device if isinstance(device, str) else device.platform)
 
 
-def by_platform(*args: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
-    """Calls one of two forms that give the same result, chosen when the program is lowered."""
+def by_platform(*args: Any, plain: Callable[..., Any], **tuned: Callable[..., Any]) -> Any:
+    """Calls the form for "cpu" or "gpu" if one is given, and the plain form everywhere else.
+
+    All forms must give the same result. The choice is made when the program is lowered.
+    """
     if _forced is not None:
-        return (cpu if _forced == "cpu" else accelerator)(*args)
-    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+        return tuned.get(_forced, plain)(*args)
+    forms = {name: form for platform, form in tuned.items() for name in _LOWERINGS[platform]}
+    return lax.platform_dependent(*args, default=plain, **forms)

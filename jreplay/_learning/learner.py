@@ -16,7 +16,7 @@ from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.records import Batch, Transition
 from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_buffer
+from jreplay._core.buffer import Buffer, check_buffer, config_of
 from jreplay._learning.networks import Blueprint, take_apart
 from jreplay._learning.values import check_transition, target_of, value_of
 
@@ -216,8 +216,9 @@ def update(
         True 1
     """
     _check_learner(learner)
-    config = check_buffer(buffer)
-    most = math.prod(config.streams) * (config.slots + 1 - buffer._shard.view._places_per_step)
+    check_buffer(buffer)
+    # Under a view of episodes, each stream's newest observation starts no step.
+    most = buffer.capacity - math.prod(buffer.streams) * (buffer.view._slots_per_step - 1)
     batch_size = checks.whole_number("batch_size", batch_size)
     beta = None if beta is None else checks.real_number("beta", beta)
     if min_size is None:
@@ -251,7 +252,7 @@ def _update(
             "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
         )
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
-    learner, config = mark_varying(learner, like=batch.valid), buffer._config
+    learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
     grads, errors, metrics = config.run(
         functools.partial(_gradient, config.peers),
         (learner.replace(opt_state=None), batch.replace(data=data)),
@@ -278,7 +279,9 @@ def _gradient(peers: Peers, learner: Learner, batch: Batch) -> tuple[PyTree, jax
 
     valid = total(batch.valid)
 
-    target_params = optax.tree.cast_like(learner.target_params, learner.params)
+    target_params = jax.tree.map(
+        lambda x, like: x.astype(like.dtype), learner.target_params, learner.params
+    )
     next_q = values(target_params, data.next_obs)
     check_transition(data, next_q)
     chooser = values(learner.params, data.next_obs) if learner._double else None
@@ -300,7 +303,7 @@ def _gradient(peers: Peers, learner: Learner, batch: Batch) -> tuple[PyTree, jax
         loss=loss,
         q=q_sum / jnp.maximum(valid, 1),
         td_error=error_sum / jnp.maximum(valid, 1),
-        grad_norm=optax.tree.norm(grads),
+        grad_norm=jnp.sqrt(sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in jax.tree.leaves(grads))),
         learned=jnp.bool_(True),
     )
     return grads, errors, metrics

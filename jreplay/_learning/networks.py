@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import is_key
+from jreplay._compat import versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Blueprint:
         """Returns an NNX module, or Linen variables."""
         leaves, structure = jax.tree.flatten(others)
         leaves = [
-            leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
+            leaf if dtype is None else versions.wrap_key_data(leaf, dtype)
             for leaf, dtype in zip(leaves, self.key_dtypes, strict=True)
         ]
         others = jax.tree.unflatten(structure, leaves)
         if isinstance(self.definition, linen.Module):
             return {**others, "params": params}
-        return nnx.merge(self.definition, params, others, copy=True)
+        return versions.nnx_merge(self.definition, params, others)
 
     def apply(self, params: PyTree, others: PyTree, obs: PyTree) -> jax.Array:
         built = self.build(params, others)
@@ -59,19 +60,26 @@ class Blueprint:
 
 def take_apart(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]:
     """Returns the blueprint, the parameters and the other variables."""
-    if isinstance(network, nnx.Module):
-        if variables is not None:
-            raise ValueError("variables is for Linen: an NNX network holds its own. Leave it out.")
-        graph, *states = nnx.split(network, nnx.Param, ...)
-        return _parts(graph, nnx.to_pure_dict(states[0]), nnx.to_pure_dict(states[1]))
     if not isinstance(network, linen.Module):
-        raise TypeError(f"network must be a Flax NNX or Linen module, got {network!r}.")
+        return _take_apart_nnx(network, variables)
     if variables is None or "params" not in variables:
         raise ValueError(
             "A Linen network needs variables=network.init(key, batch_of_observations)."
         )
     others = {name: value for name, value in variables.items() if name != "params"}
     return _parts(network, variables["params"], others)
+
+
+def _take_apart_nnx(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]:
+    # NNX can fail to import beside a new release of JAX, which should not stop users of Linen.
+    from flax import nnx
+
+    if not isinstance(network, nnx.Module):
+        raise TypeError(f"network must be a Flax NNX or Linen module, got {network!r}.")
+    if variables is not None:
+        raise ValueError("variables is for Linen: an NNX network holds its own. Leave it out.")
+    graph, *states = nnx.split(network, nnx.Param, ...)
+    return _parts(graph, *map(versions.nnx_to_dict, states))
 
 
 def _parts(definition: Any, params: PyTree, others: PyTree) -> tuple[Blueprint, PyTree, PyTree]:

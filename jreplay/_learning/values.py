@@ -37,8 +37,8 @@ def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Arra
 def _epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: jax.Array) -> jax.Array:
     coin, choice = jax.random.split(key)
     explores = jax.random.uniform(coin, q.shape[:-1], jnp.float32) < epsilon
-    luck = jnp.where(jnp.isneginf(q), -1, jax.random.uniform(choice, q.shape, jnp.float32))
-    best, anything = q.argmax(axis=-1), luck.argmax(axis=-1)
+    noise = jnp.where(jnp.isneginf(q), -1, jax.random.uniform(choice, q.shape, jnp.float32))
+    best, anything = q.argmax(axis=-1), noise.argmax(axis=-1)
     # Not `where`: on an explicit mesh it refuses a condition that is not split as `q` is.
     return (best + explores.astype(best.dtype) * (anything - best)).astype(jnp.int32)
 

@@ -1,4 +1,8 @@
-"""What the verbs ask of a sampler, and what the samplers that use priorities share."""
+"""What the verbs ask of a sampler, and what the samplers that use priorities share.
+
+A sampler's *index* is any pytree that helps it to draw. Checkpoints hold the sampler's own fields
+and the raw priorities, so the index must follow from those.
+"""
 
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,7 +13,10 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Setting, static
-from jreplay._kernels.indexing import NOWHERE
+from jreplay._kernels import (
+    NOWHERE,
+    Layout,
+)
 from jreplay._stores.ring import Ring
 
 
@@ -22,7 +29,14 @@ class Draw(NamedTuple):
 
 
 class Sampler(Setting):
-    """The private protocol of samplers. The *index* is any pytree that helps one to draw."""
+    """The type of `Uniform`, `Prioritized` and `Ranked`, for annotations.
+
+    Its methods are private, so subclasses of your own are not supported.
+
+    Examples:
+        >>> isinstance(jreplay.Prioritized(), jreplay.Sampler)
+        True
+    """
 
     _uses_priorities: ClassVar[bool] = False
 
@@ -30,7 +44,7 @@ class Sampler(Setting):
         """Returns the sampler with its settings validated and in their stored dtypes."""
         raise NotImplementedError
 
-    def _empty(self, ring: Ring) -> Any:
+    def _empty(self, ring: Ring, layout: Layout) -> Any:
         """The index of a ring of this shape with nothing to draw."""
         return None
 
@@ -43,6 +57,10 @@ class Sampler(Setting):
         means that all of them could and still can.
         """
         return index
+
+    def _rewritten(self, index: Any) -> list[Any]:
+        """The arrays of the index that every refresh writes anew, by design."""
+        return []
 
     def _draw(
         self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
@@ -85,11 +103,12 @@ class WeightedSampler(Sampler):
             unit = peers.min(jnp.min(jnp.where(valid, chance, jnp.inf)))
         elif self.normalize == "buffer":
             unit = peers.min(self._rarest(index))
-            # Always true. It orders this read before the next update, or XLA copies the index.
+            # This is always true, but it makes the next update wait for this read of the index.
+            # Otherwise XLA would copy the index.
             valid &= unit >= 0
         else:
             unit = peers.count / peers.sum(ring.size()).astype(jnp.float32)
-        # The chance that gets weight 1 is divided first, so no power can overflow.
+        # `unit` is the chance that gets weight 1. Dividing by it first keeps the power finite.
         ratio = jnp.where(valid, unit, 1) / jnp.where(valid, chance, 1)
         weight = ratio ** (self.beta if beta is None else beta)
         return Draw(

@@ -8,9 +8,13 @@ from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.pytree import Node
-from jreplay._kernels import cpu
-from jreplay._kernels.heap_tree import Tree, mass_of
-from jreplay._kernels.indexing import take
+from jreplay._kernels import (
+    Layout,
+    SegmentTree,
+    in_halves,
+    mass_of,
+    take,
+)
 from jreplay._samplers.base import WeightedSampler
 from jreplay._stores.ring import Ring
 
@@ -18,8 +22,8 @@ from jreplay._stores.ring import Ring
 class Masses(Node):
     """The index of `Prioritized`. Only `normalize="buffer"` pays for the tree of minima."""
 
-    sums: Tree
-    minima: Tree | None
+    sums: SegmentTree
+    minima: SegmentTree | None
 
 
 class Prioritized(WeightedSampler):
@@ -33,7 +37,8 @@ class Prioritized(WeightedSampler):
             override it.
         eps: Keeps an error of 0 drawable. With `eps=0`, such a position is never drawn.
         stratified: Draw once from each of `batch_size` equal parts of the total mass, which lowers
-            the variance. Any slice of the batch is still a fair sample.
+            the variance. Any slice of the batch is still a fair sample, unless the buffer is
+            sharded: then each shard draws one consecutive part of the batch.
         normalize: Divide the weights by the largest in the `"batch"`, by the largest in the
             `"buffer"`, or by nothing (`"none"`).
 
@@ -51,9 +56,9 @@ class Prioritized(WeightedSampler):
     def _checked(self) -> Self:
         return super()._checked().replace(eps=checks.real_number("eps", self.eps))
 
-    def _empty(self, ring: Ring) -> Masses:
-        minima = Tree.empty(ring.positions, least=True) if self.normalize == "buffer" else None
-        return Masses(sums=Tree.empty(ring.positions), minima=minima)
+    def _empty(self, ring: Ring, layout: Layout) -> Masses:
+        minima = layout.tree(ring.positions, least=True) if self.normalize == "buffer" else None
+        return Masses(sums=layout.tree(ring.positions), minima=minima)
 
     def _refresh(
         self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
@@ -65,7 +70,7 @@ class Prioritized(WeightedSampler):
             minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
             return Masses(sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima)
 
-        return cpu.in_turns(refresh, index, position, ready)
+        return in_halves(refresh, index, position, ready)
 
     def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         return index.sums.draw(key, size, self.stratified)

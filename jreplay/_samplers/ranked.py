@@ -6,9 +6,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._base.pytree import Node, static
-from jreplay._kernels.heap_tree import Tree, mass_of
-from jreplay._kernels.indexing import NOWHERE, iota, take
-from jreplay._kernels.order import Order
+from jreplay._kernels import (
+    NOWHERE,
+    Layout,
+    Order,
+    SegmentTree,
+    iota,
+    mass_of,
+    take,
+)
 from jreplay._samplers.base import WeightedSampler
 from jreplay._stores.ring import Ring
 
@@ -17,13 +23,13 @@ class Ranking(Node):
     """The index of `Ranked`: a tree draws a rank, and the order says who has it."""
 
     order: Order
-    law: Tree
+    law: SegmentTree
     streams: int = static()
     slots: int = static()
 
 
 def _transposed(index: jax.Array, rows: int, columns: int) -> jax.Array:
-    """The order counts slot by slot, not stream by stream: in ties, stream 0 would take it all."""
+    """Numbers positions slot by slot, or back. Stream by stream, stream 0 would win every tie."""
     row, column = lax.div(index, jnp.int32(columns)), lax.rem(index, jnp.int32(columns))
     return jnp.where(index == NOWHERE, NOWHERE, column * rows + row)
 
@@ -31,9 +37,9 @@ def _transposed(index: jax.Array, rows: int, columns: int) -> jax.Array:
 class Ranked(WeightedSampler):
     """Draws position i in proportion to `rank[i] ** -alpha` (Schaul et al., 2016).
 
-    Rank 1 has the largest `|p|`. Ranks are exact at every step. Ties rank by place within the
+    Rank 1 has the largest `|p|`. Ranks are exact at every step. Ties rank by slot within the
     stream, and then by stream. Outliers and the scale of the errors do not matter, but a cycle
-    costs 6 to 20 times as much as with `Prioritized`.
+    costs several times as much as with `Prioritized`.
 
     Args:
         alpha: How much ranks count; 0 is uniform. May be traced.
@@ -55,16 +61,16 @@ class Ranked(WeightedSampler):
     def _mass(self, rank: jax.Array) -> jax.Array:
         return mass_of(rank.astype(jnp.float32), -jnp.asarray(self.alpha), 1)
 
-    def _empty(self, ring: Ring) -> Ranking:
-        order, law = Order.empty(ring.positions), Tree.empty(ring.positions)
+    def _empty(self, ring: Ring, layout: Layout) -> Ranking:
+        order, law = layout.order(ring.positions), layout.tree(ring.positions)
         return Ranking(order=order, law=law, streams=ring.streams, slots=ring.slots)
 
     def _refresh(
         self, index: Ranking, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Ranking:
         present = jnp.bool_(True) if ready is None else ready
-        place = _transposed(position, index.streams, index.slots)
-        order = index.order.set(place, take(priority, position), present)
+        transposed = _transposed(position, index.streams, index.slots)
+        order = index.order.set(transposed, take(priority, position), present)
         if ready is None:
             return index.replace(order=order)
         # The law depends on the size alone, which K positions change by K at most.
@@ -72,6 +78,9 @@ class Ranked(WeightedSampler):
         mass = jnp.where(rank < order.size, self._mass(rank + 1), 0)
         law = index.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
         return index.replace(order=order, law=law)
+
+    def _rewritten(self, index: Ranking) -> list[jax.Array]:
+        return jax.tree.leaves(index.order.first_level)
 
     def _choose(self, index: Ranking, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         rank, chance = index.law.draw(key, size, self.stratified)

@@ -4,8 +4,9 @@ from typing import NamedTuple, Self
 
 import jax
 
-from jreplay._base.pytree import Node, PyTree
+from jreplay._base.pytree import PyTree
 from jreplay._stores.ring import Ring
+from jreplay._stores.saved import Saved, nested
 
 
 class WriteResult(NamedTuple):
@@ -20,10 +21,10 @@ class WriteResult(NamedTuple):
     rejected: jax.Array | int = 0
 
 
-class Store(Node):
+class Store(Saved):
     """The protocol of `Table` and `Tape`."""
 
-    ring: Ring
+    ring: Ring = nested()
 
     def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
         """Stores items `[T, streams, ...]`, exactly as T single writes would."""
@@ -48,22 +49,26 @@ class Store(Node):
         raise NotImplementedError
 
     @property
-    def places(self) -> int:
-        """The bound on the first part of a name."""
+    def id_prefixes(self) -> int:
+        """How many values the first word of an id can take."""
         return self.ring.streams
 
-    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """An int32 place and a uint32 stamp that together no other entry ever has."""
-        return self.ring.name(position)
+    def id_of(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An int32 prefix and a uint32 serial number that together no other entry ever has."""
+        return self.ring.id_of(position)
 
-    def find(self, place: jax.Array, stamp: jax.Array) -> jax.Array:
-        """The position of the named entry, or `NOWHERE` if it cannot be drawn any more."""
-        return self.ring.find(place, stamp)
+    def position_of(self, prefix: jax.Array, serial: jax.Array) -> jax.Array:
+        """The position of the entry with this id, or `NOWHERE` if it cannot be drawn any more."""
+        return self.ring.position_of(prefix, serial)
+
+    def in_use(self, slot: jax.Array) -> jax.Array:
+        """Flags `[streams, K]` for slots `[K]`. The rest may hold what was cleared or popped."""
+        raise NotImplementedError
 
     def space(self) -> jax.Array:
-        """The unused places of each stream."""
+        """The unused slots of each stream."""
         raise NotImplementedError
 
     def listing(self) -> tuple[PyTree, jax.Array]:
-        """Every place, stream by stream and oldest first, and which of them hold an item."""
+        """Every slot, stream by stream and oldest first, and which of them hold an item."""
         raise NotImplementedError

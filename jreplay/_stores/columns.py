@@ -1,4 +1,4 @@
-"""Rows of a pytree, one array a leaf."""
+"""Rows of a pytree, one array per leaf."""
 
 import math
 from typing import Any, Self
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import Node, PyTree, static
-from jreplay._base.schema import Field, Schema, is_key
-from jreplay._kernels.cpu import fetch
-from jreplay._kernels.indexing import NOWHERE, put, take
+from jreplay._base.schema import Field, Schema, Shape, is_key
+from jreplay._compat import versions
+from jreplay._kernels import NOWHERE, Layout, fetch, put_all, take
 
 
 def _is_narrow_float(dtype: Any) -> bool:
@@ -27,54 +27,95 @@ def _encode(value: jax.Array) -> jax.Array:
 
 def _decode(stored: jax.Array, field: Field) -> jax.Array:
     if is_key(field.dtype):
-        return jax.random.wrap_key_data(stored, dtype=field.dtype)
+        return versions.wrap_key_data(stored, field.dtype)
     if _is_narrow_float(field.dtype):
         return lax.bitcast_convert_type(stored, field.dtype)
     return stored
 
 
-def _blank(field: Field, *lead: int) -> jax.Array:
-    stored = jax.eval_shape(_encode, jax.ShapeDtypeStruct(field.shape, field.dtype))
-    return jnp.zeros(lead + stored.shape, stored.dtype)
+def _encoded(field: Field) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(_encode, jax.ShapeDtypeStruct(field.shape, field.dtype))
+
+
+def _padded(rows: jax.Array, leading: int, row_shape: Shape) -> jax.Array:
+    """Returns rows in the shape that a column stores, which is their own or flat and longer."""
+    if rows.shape[leading:] == row_shape:
+        return rows
+    flat = rows.reshape(*rows.shape[:leading], -1)
+    return jnp.pad(flat, [(0, 0)] * leading + [(0, row_shape[0] - flat.shape[-1])])
+
+
+def _unpadded(rows: jax.Array, lead: Shape, shape: Shape) -> jax.Array:
+    """The inverse of `_padded`."""
+    if rows.shape == lead + shape:
+        return rows
+    return rows[..., : math.prod(shape)].reshape(lead + shape)
+
+
+def _as_rows(value: jax.Array | None, lead: Shape, array: jax.Array) -> jax.Array:
+    """Returns a leaf `[*lead, ...]`, or zeros for None, as rows of the array."""
+    if value is None:
+        return jnp.zeros(lead + array.shape[1:], array.dtype)
+    return _padded(_encode(value), len(lead), array.shape[1:])
+
+
+def _read(array: jax.Array | None, row: jax.Array, field: Field) -> jax.Array:
+    encoded = _encoded(field)
+    if array is None:
+        return _decode(jnp.zeros(row.shape + encoded.shape, encoded.dtype), field)
+    return _decode(_unpadded(fetch(array, row), row.shape, encoded.shape), field)
 
 
 class Columns(Node):
     """Arrays `[rows + 1, ...]`. The last row stays zero: reading `NOWHERE` gives padding for free.
 
-    A field without elements has no array, because Orbax refuses empty ones.
+    The layout may store a field's rows flat and padded. A field without elements has no array,
+    because Orbax refuses empty ones.
     """
 
     arrays: tuple[jax.Array | None, ...]
     schema: Schema = static()
 
     @classmethod
-    def zeros(cls, fields: PyTree, rows: int) -> Self:
+    def zeros(cls, fields: PyTree, rows: int, layout: Layout) -> Self:
         schema = Schema.of(fields)
-        arrays = tuple(_blank(f, rows + 1) if math.prod(f.shape) else None for f in schema.fields)
+        arrays = tuple(
+            jnp.zeros((rows + 1, *layout.row_shape(x.shape)), x.dtype) if x.size else None
+            for x in map(_encoded, schema.fields)
+        )
         return cls(arrays=arrays, schema=schema)
 
-    def write(self, row: jax.Array, values: PyTree) -> Self:
-        """Writes leaves `[*row.shape, ...]`."""
-        arrays = tuple(
-            None if array is None else put(array, row, _encode(leaf))
-            for array, leaf in zip(self.arrays, jax.tree.leaves(values), strict=True)
-        )
-        return self.replace(arrays=arrays)
+    def write(self, *writes: tuple[jax.Array, PyTree]) -> Self:
+        """Writes pairs of rows and leaves `[*rows.shape, ...]`; None stands for leaves of zeros.
 
-    def erase(self, row: jax.Array) -> Self:
-        """Sets rows to zero."""
+        No row may be in two of the pairs.
+        """
+        rows = [row for row, _ in writes]
+        leaves = [jax.tree.leaves(values) or [None] * len(self.arrays) for _, values in writes]
 
-        def erase(array: jax.Array) -> jax.Array:
-            return put(array, row, jnp.zeros(row.shape + array.shape[1:], array.dtype))
+        def written(array: jax.Array | None, *values: jax.Array | None) -> jax.Array | None:
+            if array is None:
+                return None
+            pairs = zip(rows, values, strict=True)
+            return put_all(array, [(row, _as_rows(x, row.shape, array)) for row, x in pairs])
 
-        return self.replace(arrays=jax.tree.map(erase, self.arrays))
+        return self.replace(arrays=tuple(map(written, self.arrays, *leaves)))
 
     def read(self, row: jax.Array) -> PyTree:
         """Returns leaves `[*row.shape, ...]`."""
-        return self.schema.structure.unflatten(
-            _decode(_blank(field, *row.shape) if array is None else fetch(array, row), field)
-            for array, field in zip(self.arrays, self.schema.fields, strict=True)
-        )
+        pairs = zip(self.arrays, self.schema.fields, strict=True)
+        return self.schema.structure.unflatten(_read(array, row, field) for array, field in pairs)
+
+    def with_layout(self, layout: Layout) -> Self:
+        """Returns the same rows, stored in another layout's shapes."""
+
+        def stored(array: jax.Array | None, field: Field) -> jax.Array | None:
+            if array is None:
+                return None
+            shape = _encoded(field).shape
+            return _padded(_unpadded(array, array.shape[:1], shape), 1, layout.row_shape(shape))
+
+        return self.replace(arrays=tuple(map(stored, self.arrays, self.schema.fields)))
 
     def moved(self, source: jax.Array) -> Self:
         """Returns new columns whose row `i` is this one's row `source[i]`."""

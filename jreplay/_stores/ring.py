@@ -8,8 +8,8 @@ Each stream owns `slots` consecutive positions and fills them as a ring:
            | r | w | w | . | . | r | r | r |      r: ready to be drawn
                                  ^ tail           w: waiting for later steps
 
-Entries become ready, and leave, in the order they came. So three counters a stream describe the
-drawable set, whatever the view, and it has no holes.
+Entries become ready, and leave, in the order they came. So three counters per stream describe
+the drawable set, whatever the view, and it has no holes.
 """
 
 from typing import Self
@@ -18,8 +18,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay._base.pytree import Node, static
-from jreplay._kernels.indexing import NOWHERE, bisect, count, iota, running_sum, take
+from jreplay._base.pytree import static
+from jreplay._kernels import (
+    NOWHERE,
+    find_bin,
+    iota,
+    running_sum,
+    take,
+)
+from jreplay._stores.saved import Saved, per_stream
 
 
 def wrap(index: jax.Array, length: int) -> jax.Array:
@@ -27,15 +34,15 @@ def wrap(index: jax.Array, length: int) -> jax.Array:
     return jnp.where(index < 0, index + length, jnp.where(index >= length, index - length, index))
 
 
-class Ring(Node):
+class Ring(Saved):
     """Counters of shape `[streams]`. An *offset* counts entries from a stream's oldest."""
 
-    tail: jax.Array
-    held: jax.Array
-    waiting: jax.Array | None
+    tail: jax.Array = per_stream("oldest_slot")
+    held: jax.Array = per_stream("entries")
+    waiting: jax.Array | None = per_stream("waiting")
     """How many of the newest entries are not ready; None if entries never wait."""
-    serial: jax.Array
-    """The oldest entry's number. A uint32 that wraps, and is only compared for equality."""
+    serial: jax.Array = per_stream("oldest_serial")
+    """The oldest entry's serial number. A uint32 that wraps, and is only compared for equality."""
     slots: int = static()
 
     @classmethod
@@ -88,13 +95,13 @@ class Ring(Node):
         inside = (position >= 0) & (position < self.positions)
         return inside & (self.offset_of(position) < take(self.ready, self.stream_of(position)))
 
-    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The stream and serial number of entries: a name that no later entry has."""
+    def id_of(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The stream and serial number of entries, which no later entry shares."""
         stream = self.stream_of(position)
         return stream, take(self.serial, stream) + self.offset_of(position).astype(jnp.uint32)
 
-    def find(self, stream: jax.Array, serial: jax.Array) -> jax.Array:
-        """The inverse of `name`; `NOWHERE` if the entry has left."""
+    def position_of(self, stream: jax.Array, serial: jax.Array) -> jax.Array:
+        """The inverse of `id_of`; `NOWHERE` if the entry has left."""
         offset = serial - take(self.serial, stream)
         ready = take(self.ready, stream).astype(jnp.uint32)
         slot = wrap(take(self.tail, stream) + offset.astype(jnp.int32), self.slots)
@@ -103,13 +110,8 @@ class Ring(Node):
 
     def nth_ready(self, n: jax.Array) -> jax.Array:
         """The positions of the n-th ready entries, `[B]`, counted stream by stream."""
-        ends = running_sum(self.ready)
-        if self.streams <= 32:
-            stream = count(ends[:-1, None] <= n[None], axis=0)
-        else:
-            stream = bisect(lambda i: take(ends, i) <= n, self.streams - 1, n)
-        slot = take(self.tail - (ends - self.ready), stream) + n
-        return stream * self.slots + wrap(slot, self.slots)
+        stream, offset = find_bin(self.ready, n)
+        return stream * self.slots + wrap(take(self.tail, stream) + offset, self.slots)
 
     def drop(self, number: jax.Array) -> Self:
         """Removes each stream's `number` oldest entries."""
@@ -122,7 +124,7 @@ class Ring(Node):
     def push(self, mask: jax.Array) -> tuple[Self, jax.Array]:
         """Appends entries where `mask[T, streams]` is true, dropping the oldest to make room.
 
-        Also returns their positions: `NOWHERE` if masked out, or lapped by this very call.
+        Also returns their positions: `NOWHERE` if masked out, or overwritten within this call.
         """
         arrived = running_sum(mask)
         position = self.at(self.held[None] + jnp.maximum(arrived - 1, 0))
@@ -131,13 +133,13 @@ class Ring(Node):
         ring = self.replace(held=held).drop(jnp.maximum(held - self.slots, 0))
         return ring, jnp.where(survives, position, NOWHERE)
 
-    def renamed(self) -> Self:
-        """Gives every entry a new serial number, so that earlier names find nothing."""
+    def renumbered(self) -> Self:
+        """Gives every entry a new serial number, so that earlier ids find nothing."""
         return self.replace(serial=self.serial + self.held.astype(jnp.uint32))
 
     def cleared(self) -> Self:
         empty = self.empty(self.streams, self.slots, waits=self.waiting is not None)
-        return empty.replace(serial=self.renamed().serial)
+        return empty.replace(serial=self.renumbered().serial)
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         """Keeps the newest entries. Also returns where each new position's entry was before."""

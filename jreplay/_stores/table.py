@@ -1,4 +1,4 @@
-"""The store of independent items: one row an entry."""
+"""The store of independent items: one row per entry."""
 
 from typing import Self
 
@@ -6,30 +6,35 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels.indexing import NOWHERE, iota
+from jreplay._kernels import (
+    NOWHERE,
+    Layout,
+    iota,
+)
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import Rule
-from jreplay._stores.ring import Ring
+from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.saved import data, nested
 
 
 class Table(Store):
     """Row `i` of the columns is position `i` of the ring. The rule picks the rows to write."""
 
-    columns: Columns
-    rule: Rule
+    columns: Columns = data("item")
+    rule: Rule = nested()
 
     @classmethod
-    def empty(cls, fields: PyTree, streams: int, slots: int, rule: Rule) -> Self:
+    def empty(cls, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Self:
         return cls(
             ring=Ring.empty(streams, slots, waits=False),
-            columns=Columns.zeros(fields, streams * slots),
+            columns=Columns.zeros(fields, streams * slots, layout),
             rule=rule,
         )
 
     def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
         rule, ring, written = self.rule.admit(self.ring, mask)
-        columns = self.columns.write(written.position, items)
+        columns = self.columns.write((written.position, items))
         return self.replace(ring=ring, columns=columns, rule=rule), written
 
     def truncate(self, mask: jax.Array) -> tuple[Self, None]:
@@ -57,14 +62,18 @@ class Table(Store):
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
 
     @property
-    def places(self) -> int:
-        return self.rule.places(self.ring)
+    def id_prefixes(self) -> int:
+        return self.rule.id_prefixes(self.ring)
 
-    def name(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.rule.name(self.ring, position)
+    def id_of(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.rule.id_of(self.ring, position)
 
-    def find(self, place: jax.Array, stamp: jax.Array) -> jax.Array:
-        return self.rule.find(self.ring, place, stamp)
+    def position_of(self, prefix: jax.Array, serial: jax.Array) -> jax.Array:
+        return self.rule.position_of(self.ring, prefix, serial)
+
+    def in_use(self, slot: jax.Array) -> jax.Array:
+        ring = self.ring
+        return wrap(slot[None] - ring.tail[:, None], ring.slots) < ring.held[:, None]
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.ring.held

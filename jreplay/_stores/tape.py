@@ -1,4 +1,4 @@
-"""The store of episodes: one row an observation, so that each is stored once.
+"""The store of episodes: one row per observation, so that each is stored once.
 
     obs      a0   a1   a2   b0   b1   b2       two episodes; the second is still open
     step     x    x    .    x    x    .        action, reward and extras leave this observation
@@ -18,23 +18,28 @@ from jax import lax
 
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Step
-from jreplay._kernels import cpu
-from jreplay._kernels.indexing import (
+from jreplay._kernels import (
     NOWHERE,
+    Layout,
     count,
     first_true,
     iota,
+    materialize,
     put,
+    put_all,
     running_max,
     running_sum,
+    store_together,
     take,
 )
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.saved import data, per_slot, per_stream
 
 # The bits of a row's marks. ORIGIN is a stream's very first row.
 STEP, TERMINATED, TRUNCATED, FIRST, ORIGIN = 1, 2, 4, 8, 16
+_COUNTERS = ("ring", "clock", "head", "stored", "elapsed")
 
 
 def has(marks: jax.Array, bit: int) -> jax.Array:
@@ -64,6 +69,7 @@ class Extent:
 
     def entries_in(self, rows: int) -> int:
         """The most entries that so many consecutive rows of one window can have."""
+        # Across episode ends, each episode of one step has an entry and takes two rows.
         spacing = min(self.stride, 2) if self.crosses else self.stride
         return -(-rows // spacing)
 
@@ -98,32 +104,33 @@ class Cursor(NamedTuple):
 class Tape(Store):
     """Each stream has as many rows as the ring has slots, and keeps its newest observations."""
 
-    obs: Columns
-    reward: Columns
-    other: Columns
+    obs: Columns = data("obs")
+    reward: Columns = data("reward")
+    other: Columns = data(("action", "extras"))
     """The action and the extras."""
-    marks: jax.Array
+    marks: jax.Array = per_slot("marks")
     """`uint8[rows + 1]`, padded like a column."""
-    anchor: jax.Array
-    """`uint32[positions]`: the clock at the entry's row. A row index would hide being lapped."""
-    clock: jax.Array
+    anchor: jax.Array = per_slot("entry_clock")
+    """`uint32[positions]`: the clock when the entry's row was written. Unlike a row index, this
+    also tells whether the row has been overwritten since."""
+    clock: jax.Array = per_stream("clock")
     """`uint32[streams]`: the rows ever written. It wraps; only differences are used."""
-    head: jax.Array
+    head: jax.Array = per_stream("newest_row")
     """`int32[streams]`: the newest row."""
-    stored: jax.Array
+    stored: jax.Array = per_stream("rows")
     """`int32[streams]`: the rows in use."""
-    elapsed: jax.Array
-    """`int32[streams]`: the steps of the open episode, less whole strides once it is long."""
+    elapsed: jax.Array = per_stream("episode_steps")
+    """`int32[streams]`: the steps of the open episode, less any whole strides past one window."""
     extent: Extent = static()
 
     @classmethod
-    def empty(cls, fields: Step, streams: int, rows: int, extent: Extent) -> Self:
+    def empty(cls, fields: Step, streams: int, rows: int, extent: Extent, layout: Layout) -> Self:
         total, zeros = streams * rows, jnp.zeros(streams, jnp.int32)
         return cls(
             ring=Ring.empty(streams, rows, waits=extent.ahead > 1),
-            obs=Columns.zeros(fields.obs, total),
-            reward=Columns.zeros(fields.reward, total),
-            other=Columns.zeros((fields.action, fields.extras), total),
+            obs=Columns.zeros(fields.obs, total, layout),
+            reward=Columns.zeros(fields.reward, total, layout),
+            other=Columns.zeros((fields.action, fields.extras), total, layout),
             marks=jnp.zeros(total + 1, jnp.uint8),
             anchor=jnp.zeros(total, jnp.uint32),
             clock=jnp.zeros(streams, jnp.uint32),
@@ -140,7 +147,9 @@ class Tape(Store):
         stream, rows = self.ring.stream_of(position), self.ring.slots
         row_zero = self.clock - self.head.astype(jnp.uint32)
         row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
-        return Cursor(cpu.once(stream * rows), cpu.once(wrap(row, rows)), position != NOWHERE, rows)
+        return Cursor(
+            materialize(stream * rows), materialize(wrap(row, rows)), position != NOWHERE, rows
+        )
 
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())
@@ -159,7 +168,7 @@ class Tape(Store):
             available = self.rows_since(FIRST, cursor, stack - 1)
             cursor, distance = cursor.span(1 - stack, stack)
             cursor = cursor.only(-distance <= available[..., None])
-        return self.obs.read(cpu.once(cursor.flat()))
+        return self.obs.read(materialize(cursor.flat()))
 
     def _newest(self) -> Cursor:
         rows = self.ring.slots
@@ -169,6 +178,9 @@ class Tape(Store):
         """Each stream's newest `number` rows, oldest first, as `[streams, width]`."""
         cursor, distance = self._newest().moved(1 - number).span(0, width)
         return cursor.only(distance < number[:, None])
+
+    def in_use(self, slot: jax.Array) -> jax.Array:
+        return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored
@@ -192,6 +204,19 @@ class Tape(Store):
     # Writing
 
     def write(self, items: Step, mask: jax.Array) -> tuple[Self, WriteResult]:
+        """Stores steps `[T, streams]` with one scatter per array.
+
+        Say that a stream's head is the row of observation a1, in an open episode. It is given the
+        steps a1 -> a2, which ends the episode, then b0 -> b1 and b1 -> b2:
+
+            step        a1->a2   b0->b1   b1->b2
+            time          1        0        1        its index in its episode
+            added         1        3        4        the rows added, up to its next_obs
+            here        head    head + 2  head + 3   gets its obs, action, reward and marks
+            ahead     head + 1   NOWHERE  head + 4   gets its next_obs, and zeros for the rest
+
+        The second step has no `ahead`, because the third step's obs takes that row.
+        """
         ends = mask & (items.terminated | items.truncated)
         time, elapsed = self._episode_time(mask, ends)
         # A step adds its next_obs to the tape, and an episode's first step its obs as well.
@@ -205,7 +230,7 @@ class Tape(Store):
             return jnp.where(survives, iota(self.ring.streams)[None] * rows + index, NOWHERE)
 
         here = row(added - 1, mask)
-        # Elsewhere the next step's obs takes the row, and two writes must not compete.
+        # Two writes to one row must be avoided, because an accelerator lets either win.
         ahead = row(added, ends | (mask & (added == total[None])))
         marks = (
             STEP
@@ -218,19 +243,24 @@ class Tape(Store):
         ring, position = self.ring.push(admitted)
         tape = self.replace(
             ring=ring,
-            obs=self.obs.write(here, items.obs).write(ahead, items.next_obs),
-            reward=self.reward.write(here, items.reward).erase(ahead),
-            other=self.other.write(here, (items.action, items.extras)).erase(ahead),
-            marks=put(put(self.marks, here, marks), ahead, jnp.zeros_like(marks)),
+            obs=self.obs.write((here, items.obs), (ahead, items.next_obs)),
+            reward=self.reward.write((here, items.reward), (ahead, None)),
+            other=self.other.write((here, (items.action, items.extras)), (ahead, None)),
+            marks=put_all(self.marks, [(here, marks), (ahead, jnp.zeros_like(marks))]),
             anchor=put(self.anchor, position, self.clock[None] + (added - 1).astype(jnp.uint32)),
             clock=self.clock + total.astype(jnp.uint32),
             head=lax.rem(self.head + total, jnp.int32(rows)),
             stored=jnp.minimum(self.stored + total, rows),
             elapsed=elapsed,
         )
+        # Each step overwrites up to two rows, and the windows that read back into them go too.
         leaving = 2 * len(mask) + self.extent.entries_in(self.extent.back)
         touched = jnp.concatenate([self.ring.band(0, leaving)[1], self._arriving(len(mask))])
-        return tape._expire(leaving)._release(), WriteResult(admitted, position, touched)
+        tape = tape._expire(leaving)._release()
+        counters = {name: getattr(tape, name) for name in _COUNTERS}
+        return tape.replace(**store_together(counters, tape.stored)), WriteResult(
+            admitted, position, touched
+        )
 
     def _episode_time(self, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns each step's index in its episode, and the new `elapsed`."""
@@ -255,9 +285,9 @@ class Tape(Store):
         return (self.clock[None] - take(self.anchor, position)).astype(jnp.int32)
 
     def _expire(self, most: int) -> Self:
-        """Drops the entries, `most` a stream or fewer, that read a row which is gone."""
+        """Drops the entries, at most `most` per stream, that read a row which is gone."""
         extent, oldest = self.extent, self._newest().moved(1 - self.stored)
-        # So many of the oldest rows cannot start a window.
+        # `cut` counts the oldest rows whose window would reach back into overwritten ones.
         if extent.crosses:
             cut = first_true(has(self.marks_at(oldest.span(0, extent.frames - 1)[0]), FIRST))
             cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + extent.behind)

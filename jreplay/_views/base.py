@@ -8,16 +8,24 @@ from jreplay._base import checks
 from jreplay._base.pytree import PyTree, Setting
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, Schema
+from jreplay._kernels import Layout
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Overwrite, Rule, WhenFull
 from jreplay._stores.tape import Extent, Tape
 
 
 class View(Setting):
-    """The private protocol of views."""
+    """The type of `Items`, `Transitions`, `Sequences` and `Hindsight`, for annotations.
 
-    _places_per_step: ClassVar[int] = 1
-    """The most places that one write takes in a stream."""
+    Its methods are private, so subclasses of your own are not supported.
+
+    Examples:
+        >>> isinstance(jreplay.Transitions(n=3), jreplay.View)
+        True
+    """
+
+    _slots_per_step: ClassVar[int] = 1
+    """The most slots that one write takes in a stream."""
 
     def _checked(self) -> Self:
         """Returns the view with its settings validated and in their stored dtypes."""
@@ -33,10 +41,10 @@ class View(Setting):
         return 0
 
     def _least_slots(self) -> int:
-        """The places that a stream needs for one window."""
+        """The slots that a stream needs for one window."""
         return 1
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Store:
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Store:
         raise NotImplementedError
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
@@ -47,7 +55,7 @@ class View(Setting):
 class EpisodeView(View):
     """A view of `Step`s on a `Tape`."""
 
-    _places_per_step: ClassVar[int] = 2
+    _slots_per_step: ClassVar[int] = 2
 
     def _extent(self) -> Extent:
         raise NotImplementedError
@@ -91,8 +99,8 @@ class EpisodeView(View):
         extent = self._extent()
         return extent.back + extent.ahead + 1
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Tape:
-        return Tape.empty(fields, streams, slots, self._extent())
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Tape:
+        return Tape.empty(fields, streams, slots, self._extent(), layout)
 
 
 def check_stack(stack: int | None) -> int | None:

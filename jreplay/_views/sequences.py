@@ -10,8 +10,12 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Sequence
-from jreplay._kernels import cpu
-from jreplay._kernels.indexing import NOWHERE, first_true, take
+from jreplay._kernels import (
+    NOWHERE,
+    first_true,
+    materialize,
+    take,
+)
 from jreplay._stores.base import Store
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack
@@ -69,7 +73,7 @@ class Sequences(EpisodeView):
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
-        row = cpu.once(window.flat())
+        row = materialize(window.flat())
         marks = take(store.marks, row)
         starts = has(marks[:, self.burn_in : 0 : -1], ORIGIN if self.cross_episodes else FIRST)
         inside = -distance <= first_true(starts)[:, None]
@@ -80,7 +84,10 @@ class Sequences(EpisodeView):
             return jax.tree.map(lambda leaf: leaf[:, :-1], rows)
 
         # A final observation's row has no step, and holds zeros in every other column.
-        row, marks = cpu.once(jnp.where(inside, row, NOWHERE)), steps(jnp.where(inside, marks, 0))
+        row, marks = (
+            materialize(jnp.where(inside, row, NOWHERE)),
+            steps(jnp.where(inside, marks, 0)),
+        )
         action, extras = steps(store.other.read(row))
         sequence = Sequence(
             obs=store.obs.read(row)

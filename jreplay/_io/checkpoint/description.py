@@ -1,15 +1,13 @@
 """What is static about a buffer, as JSON and back."""
 
-import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from jreplay._base.pytree import Setting
 from jreplay._base.schema import Schema
-from jreplay._core.buffer import Buffer
+from jreplay._core.buffer import Buffer, config_of, stack_shape, state_of
 from jreplay._core.config import Config
 from jreplay._io.checkpoint import structure
 from jreplay._io.checkpoint.arrays import WHEN_FULL
@@ -22,7 +20,7 @@ from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences
 from jreplay._views.transitions import Transitions
 
-_SETTINGS = {
+_SETTINGS: dict[str, type[Setting]] = {
     "Items": Items,
     "Transitions": Transitions,
     "Sequences": Sequences,
@@ -34,27 +32,39 @@ _SETTINGS = {
 
 
 def describe(buffer: Buffer) -> Json:
-    """Returns all that `like` must share with a checkpoint. Sharding is no part of it."""
-    config = buffer._config
+    """Returns all that `like` must share with a checkpoint. Sharding and layout are not in it."""
+    config, state = config_of(buffer), state_of(buffer)
     return {
         "item": structure.describe(config.schema.tree()),
-        "stacked": list(buffer._stacked),
+        "stacked": list(stack_shape(buffer)),
         "streams": list(config.streams),
         "slots": config.slots,
-        "view": {"type": type(buffer._shard.view).__name__} | arguments(buffer._shard.view, True),
-        "sampler": {"type": type(buffer._shard.sampler).__name__}
-        | arguments(buffer._shard.sampler, True),
+        "view": _describe_setting(state.view),
+        "sampler": _describe_setting(state.sampler),
         "when_full": config.when_full,
     }
 
 
-def arguments(setting: Any, static: bool) -> Json:
-    """Returns either the static arguments of a view or sampler, or those that are arrays."""
-    return {field.name: getattr(setting, field.name) for field in _fields(setting, static)}
+def _describe_setting(setting: Setting) -> Json:
+    return {"type": type(setting).__name__} | setting._arguments(static=True)
 
 
-def _fields(setting: Any, static: bool) -> list[dataclasses.Field[Any]]:
-    return [f for f in dataclasses.fields(setting) if bool(f.metadata.get("static")) == static]
+def check_own_types(buffer: Buffer) -> None:
+    """Refuses a user's subclass of a setting: `load` could not rebuild it, or would mistake it."""
+    state, when_full = state_of(buffer), config_of(buffer).when_full
+    kinds = {"view": type(state.view), "sampler": type(state.sampler)}
+    foreign = {
+        role: kind.__name__ for role, kind in kinds.items() if kind not in _SETTINGS.values()
+    }
+    if when_full not in WHEN_FULL:
+        foreign["when_full"] = when_full
+    for role, name in foreign.items():
+        fix = "Call with_sampler" if role == "sampler" else "Make the buffer"
+        raise TypeError(
+            f"The buffer's {role} is your own class {name}, which load could not rebuild because a "
+            f"checkpoint holds no code. {fix} with one of jreplay's own classes, or save the "
+            "buffer inside your train state with Orbax."
+        )
 
 
 def complete(saved: Json) -> Json:
@@ -72,7 +82,7 @@ def complete(saved: Json) -> Json:
 
 def with_defaults(kind: str, saved: Json, static: bool) -> Json:
     """Adds the arguments that a view or sampler has gained. A default must keep what it did."""
-    defaults = {field.name: field.default for field in _fields(_SETTINGS[kind], static)}
+    defaults = _SETTINGS[kind]._defaults(static=static)
     check_known(f"{kind} argument", saved, defaults)
     return defaults | saved
 

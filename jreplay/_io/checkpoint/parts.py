@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jreplay._io.checkpoint.arrays import Arrays
 from jreplay._io.checkpoint.folder import damaged
 from jreplay._io.checkpoint.placement import Placement
+from jreplay._stores.saved import Arrays
 
 Checksums = dict[str, int]
 

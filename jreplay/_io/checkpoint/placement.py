@@ -12,15 +12,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Shape
-from jreplay._core.buffer import Buffer
+from jreplay._compat import versions
+from jreplay._core.buffer import Buffer, config_of, stack_shape
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """One sharding serves the leaves, `[*stacked, shards, ...]`, and the stored arrays,
-    `[*stacked, streams, ...]`. With None they are on the default device, and free to move.
+    """A buffer's static facts and its devices.
+
+    One sharding fits both the buffer's leaves, `[*stacked, shards, ...]`, and the stored arrays,
+    `[*stacked, streams, ...]`. If it is None, they are on the default device and free to move.
     """
 
     config: Config
@@ -30,7 +33,7 @@ class Placement:
     @classmethod
     def of(cls, buffer: Buffer) -> Self:
         """Also takes a buffer of NumPy arrays or `ShapeDtypeStruct`s."""
-        config, stacked = buffer._config, buffer._stacked
+        config, stacked = config_of(buffer), stack_shape(buffer)
         largest = max(jax.tree.leaves(buffer), key=lambda leaf: math.prod(leaf.shape))
         found = getattr(largest, "sharding", None)
         mesh = config.mesh
@@ -91,8 +94,5 @@ class Placement:
         for _ in self.stacked:
             mapped = jax.vmap(mapped)
         if isinstance(self.sharding, NamedSharding):
-            spec = self.sharding.spec
-            mapped = jax.shard_map(
-                mapped, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
-            )
+            mapped = versions.shard_map(mapped, self.mesh, self.sharding.spec, self.sharding.spec)
         return mapped(state, arrays)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jreplay._core.shard import COUNTERS, Shard
-from jreplay._io.checkpoint.description import arguments, rebuild_setting, with_defaults
+from jreplay._io.checkpoint.description import rebuild_setting, with_defaults
 from jreplay._io.checkpoint.placement import Placement
 from jreplay._io.checkpoint.structure import Json
 
@@ -18,8 +18,8 @@ def describe(shard: Shard, placement: Placement) -> Json:
 
     ignored = placement.gather(shard.ignored)
     return {
-        "view": {name: shared(x) for name, x in arguments(shard.view, static=False).items()},
-        "sampler": {name: shared(x) for name, x in arguments(shard.sampler, static=False).items()},
+        "view": {name: shared(x) for name, x in shard.view._arguments(static=False).items()},
+        "sampler": {name: shared(x) for name, x in shard.sampler._arguments(static=False).items()},
         "max_priority": shared(shard.max_priority),
         "ignored": {name: ignored[..., i].tolist() for i, name in enumerate(COUNTERS)},
     }

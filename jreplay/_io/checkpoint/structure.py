@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
 from jreplay._base.schema import Field, is_key
+from jreplay._compat import versions
 
 Json = dict[str, Any]
 
@@ -67,12 +68,7 @@ def _describe_field(field: Field) -> Json:
     if not is_key(field.dtype):
         head = {"type": "flag" if field.flag else "array", "dtype": field.dtype.name}
         return head | {"shape": list(field.shape)}
-    names = []
-    jax.eval_shape(  # Only a key can be asked for its generator, so trace one.
-        lambda key: names.append(str(jax.random.key_impl(key))),
-        jax.ShapeDtypeStruct((), field.dtype),
-    )
-    return {"type": "key", "impl": names[0], "shape": list(field.shape)}
+    return {"type": "key", "impl": str(versions.key_impl(field.dtype)), "shape": list(field.shape)}
 
 
 def _is_plain(key: Any) -> bool:
@@ -107,7 +103,7 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
     if kind == "none":
         return None
     if kind == "key":
-        return Field(tuple(node["shape"]), jax.random.key_dtype(node["impl"]))
+        return Field(tuple(node["shape"]), versions.key_dtype(node["impl"]))
     if kind in ("array", "flag"):
         return Field(tuple(node["shape"]), jnp.dtype(node["dtype"]), flag=kind == "flag")
     if kind == "other":

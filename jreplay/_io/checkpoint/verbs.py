@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +14,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jreplay._base import checks
-from jreplay._core.buffer import Buffer
+from jreplay._compat import versions
+from jreplay._core.buffer import Buffer, from_state, state_of
+from jreplay._core.config import layout_on
 from jreplay._core.shard import Shard
 from jreplay._io.checkpoint import arrays, description, folder, parts, scalars
-from jreplay._io.checkpoint.arrays import Arrays
 from jreplay._io.checkpoint.placement import Placement
 from jreplay._io.checkpoint.structure import Json, check_known
+from jreplay._stores.saved import Arrays
 
 # A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
 _PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
@@ -33,7 +36,8 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
 
     Args:
         path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
-        buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`.
+        buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`. One that `load`
+            could not rebuild, such as one with your own subclass of a sampler, is refused.
 
     Examples:
         >>> import tempfile
@@ -74,20 +78,22 @@ def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
     """Saves a buffer, and what a `Memory` knows besides."""
     root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
+    description.check_own_types(buffer)
     placement = Placement.of(buffer)
     if placement.processes != jax.process_count():
         raise ValueError(
             f"buffer lives in {placement.processes} of this job's {jax.process_count()} processes, "
             "but Orbax saves only what spans them all. Give init a sharding over every process."
         )
-    with jax.set_mesh(None), contextlib.ExitStack() as stack:
-        shard, width = placement.put(buffer._shard), _slots_per_part(buffer, placement)
+    with versions.without_mesh(), contextlib.ExitStack() as stack:
+        shard, width = placement.put(state_of(buffer)), _slots_per_part(buffer, placement)
         content = {
             "buffer": description.describe(buffer),
             "scalars": scalars.describe(shard, placement),
             "memory": memory,
             "slots_per_part": width,
         }
+        _check_loadable(shard, content, placement)
         token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
         data = folder.data_folder(root, token)
         checksums = {}
@@ -104,7 +110,7 @@ def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, 
         checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
     if checks.is_traced(jax.device_put(0)):
         raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
-    with jax.set_mesh(None), folder.locked(root, to_write=False):
+    with versions.without_mesh(), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
         saved = description.complete(manifest["buffer"])
         memory, checksums = manifest["memory"], manifest["parts"]
@@ -118,7 +124,7 @@ def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, 
             # Waiting keeps the next part from being read while this one is still held.
             shard = jax.block_until_ready(_insert(placement, number, shard, part, start))
             del part
-        return Buffer(_shard=_reindex(placement, shard), _config=placement.config), memory
+        return from_state(placement.config, _reindex(placement, shard)), memory
 
 
 def _check_on_hand(buffer: Any) -> None:
@@ -135,25 +141,45 @@ def _check_on_hand(buffer: Any) -> None:
             raise ValueError("buffer was donated. Save the one that the jitted function returned.")
 
 
+def _check_loadable(shard: Shard, content: Json, placement: Placement) -> None:
+    """Rehearses `load` on shapes alone, so that a bad checkpoint never replaces a good one."""
+    manifest = json.loads(json.dumps(content))
+    known = scalars.rebuild(manifest["scalars"], manifest["buffer"], placement)
+    blank = _blank.eval_shape(placement, shard.priority is not None, known)
+    found, wanted = (jax.tree.leaves((x.store, x.priority)) for x in (shard, blank))
+    for got, want in zip(found, wanted, strict=True):
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise ValueError(
+                f"buffer has an array {got.dtype}{list(got.shape)} where init made "
+                f"{want.dtype}{list(want.shape)}, so it could not be loaded. Leave the buffer out "
+                "of any jax.tree.map that casts or slices your state."
+            )
+
+
 def _target(root: Path, saved: Json, like: Buffer | None, any_capacity: Any) -> Placement:
     """Decides where the buffer goes, or refuses."""
     description.check_precision(saved)
     if like is None:
-        return Placement(description.rebuild_config(saved), tuple(saved["stacked"]))
-    if any_capacity:
-        like = like.replace(_config=dataclasses.replace(like._config, slots=saved["slots"]))
-    if fault := description.difference(saved, description.describe(like)):
+        return _laid_out(Placement(description.rebuild_config(saved), tuple(saved["stacked"])))
+    placement = Placement.of(like)
+    slots = saved["slots"] if any_capacity else placement.config.slots
+    if fault := description.difference(saved, description.describe(like) | {"slots": slots}):
         raise ValueError(
             f"like does not match the checkpoint at {root}: {fault}. Make like with the arguments "
             "of the saved buffer, and use resize or with_sampler after loading."
         )
-    placement = Placement.of(like)
     if placement.processes not in (1, jax.process_count()):
         raise ValueError(
             f"like must live in one process or in all {jax.process_count()}, "
             f"got {placement.processes}."
         )
-    return placement
+    return _laid_out(placement, slots=slots)
+
+
+def _laid_out(placement: Placement, **changes: Any) -> Placement:
+    """Gives the buffer the layout of the devices that it goes to."""
+    config = dataclasses.replace(placement.config, layout=layout_on(placement.sharding), **changes)
+    return dataclasses.replace(placement, config=config)
 
 
 def _slots_per_part(buffer: Buffer, placement: Placement) -> int:
@@ -186,7 +212,7 @@ def _in_first_process(root: Path, step: Callable[[], int | None]) -> int:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _extract(placement: Placement, number: int, shard: Shard, start: Any) -> Arrays:
     def local(shard: Shard, _: None) -> Arrays:
-        return arrays.read_slots(shard, start, number) if number else arrays.read_streams(shard)
+        return arrays.read_slots(shard, start, number) if number else shard.stream_arrays()
 
     return placement.each(local, shard)
 
@@ -196,7 +222,7 @@ def _insert(placement: Placement, number: int, shard: Shard, part: Arrays, start
     def local(shard: Shard, part: Arrays) -> Shard:
         if number:
             return arrays.write_slots(shard, part, start)
-        return arrays.write_streams(shard, part)
+        return shard.with_stream_arrays(part)
 
     return placement.each(local, shard, part)
 
@@ -208,4 +234,4 @@ def _blank(placement: Placement, has_priorities: bool, known: Arrays) -> Shard:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _reindex(placement: Placement, shard: Shard) -> Shard:
-    return placement.each(lambda shard, _: shard.reindexed(), shard)
+    return placement.each(lambda shard, _: shard.reindexed(placement.config.layout), shard)

@@ -45,7 +45,7 @@ def from_minari(dataset: Any, **init_options: Any) -> Buffer:
         steps.truncated[-1:] |= ~steps.terminated[-1:]
         return steps
 
-    # Metadata has the lengths, but flags inside an episode take places too.
+    # Metadata has the lengths, but flags inside an episode take slots too.
     episodes = map(checked, tqdm(dataset, desc="Checking", unit="episode", leave=False))
     ends = [steps.terminated | steps.truncated for steps in episodes]
     starts = np.cumsum([0, *map(len, ends)])

@@ -17,7 +17,7 @@ from jreplay._base.schema import Shape
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_view, init
 from jreplay._core.config import check_capacity, check_sharding, check_streams
-from jreplay._stores.eviction import Reservoir
+from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import EpisodeView, View
 from jreplay._views.transitions import Transitions
 
@@ -53,10 +53,10 @@ def rows_at_once(fields: PyTree) -> int:
 def load(recording: Recording, options: dict[str, Any]) -> Buffer:
     """Returns a buffer that holds the recording. Each stream gets one consecutive part of it."""
     view, streams = view_of(options), _streams_of(options)
-    bounds, places = _divide(recording.ends, math.prod(streams), isinstance(view, EpisodeView))
+    bounds, slots = _divide(recording.ends, math.prod(streams), isinstance(view, EpisodeView))
     _check_shards(np.diff(bounds), streams, options.get("sharding"))
     options = options | {"view": view, "streams": streams}
-    options["capacity"] = _capacity(options, places)
+    options["capacity"] = _capacity(options, slots)
     example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
     buffer = init(example, **options)
 
@@ -107,20 +107,20 @@ def _streams_of(options: dict[str, Any]) -> Shape:
 
 
 def _divide(ends: np.ndarray, parts: int, episodic: bool) -> tuple[np.ndarray, int]:
-    """Returns the bounds of parts of about equal size, and the places that the largest takes."""
+    """Returns the bounds of parts of about equal size, and the slots that the largest takes."""
     if not episodic:
         return np.arange(parts + 1) * len(ends) // parts, -(-len(ends) // parts)
     # A cut inside an episode would shorten its windows and blank its stacks of frames.
     cuts = np.append(0, np.flatnonzero(ends) + 1)
-    places, episodes = cuts + np.arange(len(cuts)), len(cuts) - 1
+    slots, episodes = cuts + np.arange(len(cuts)), len(cuts) - 1
     chosen = [0]
     for left in range(parts, 0, -1):
         done = chosen[-1]
-        share = places[done] + (places[-1] - places[done]) / left
-        nearest = round(float(np.interp(share, places, np.arange(len(places)))))
+        share = slots[done] + (slots[-1] - slots[done]) / left
+        nearest = round(float(np.interp(share, slots, np.arange(len(slots)))))
         # While episodes last, each part gets one.
         chosen.append(min(max(min(nearest, episodes - left + 1), done + 1), episodes))
-    return cuts[chosen], int(np.diff(places[chosen]).max())
+    return cuts[chosen], int(np.diff(slots[chosen]).max())
 
 
 def _check_shards(steps: np.ndarray, streams: Shape, sharding: Any) -> None:
@@ -133,13 +133,13 @@ def _check_shards(steps: np.ndarray, streams: Shape, sharding: Any) -> None:
         )
 
 
-def _capacity(options: dict[str, Any], places: int) -> int | float:
+def _capacity(options: dict[str, Any], slots: int) -> int | float:
     capacity, streams, view = options.get("capacity"), options["streams"], options["view"]
-    needed = max(places, view._least_slots()) * math.prod(streams)
+    needed = max(slots, view._least_slots()) * math.prod(streams)
     if capacity is None:
         return needed
     subsamples = isinstance(options.get("when_full"), Reservoir)
-    if check_capacity(capacity, streams, view) < places and not subsamples:
+    if check_capacity(capacity, streams, view) < slots and not subsamples:
         raise ValueError(
             f"capacity={capacity} would drop part of the data, which needs {needed}. Leave it "
             "out, or keep a random subset with view=Items() and when_full=Reservoir(key)."

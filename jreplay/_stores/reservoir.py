@@ -1,0 +1,134 @@
+"""Reservoir sampling as a rule of eviction."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jreplay._base import checks, random_bits
+from jreplay._kernels import NOWHERE, iota, put, running_sum, take
+from jreplay._stores.base import WriteResult
+from jreplay._stores.eviction import Rule, WhenFull
+from jreplay._stores.ring import Ring
+from jreplay._stores.saved import per_slot, per_stream
+
+
+class Reservoir(WhenFull):
+    """Every item that a stream was ever offered is equally likely to be held (Vitter, 1985).
+
+    Each stream is a reservoir of its own. Needs the `Items` view.
+
+    Args:
+        key: The PRNG key that decides which items stay.
+
+    Examples:
+        >>> buffer = jreplay.init(0, 100, when_full=jreplay.Reservoir(key))
+        >>> buffer = jreplay.extend(buffer, jnp.arange(10_000))
+        >>> print(4000 < jreplay.contents(buffer).mean() < 6000)
+        True
+    """
+
+    key: jax.Array = dataclasses.field(kw_only=False)
+
+    def _checked(self) -> Self:
+        return self.replace(key=checks.random_key("Reservoir's key", self.key))
+
+    def _rule(self, stream: jax.Array, slots: int) -> Rule:
+        # Under vmap, other generators give a stream random bits that depend on its neighbours.
+        key = jax.random.wrap_key_data(random_bits.words(self.key, 2), impl="threefry2x32")
+        return ReservoirRule(
+            seed=jax.vmap(lambda s: random_bits.words(jax.random.fold_in(key, s), 2))(stream),
+            offered=jnp.zeros((len(stream), 2), jnp.uint32),
+            writes=jnp.zeros(len(stream) * slots, jnp.uint32),
+        )
+
+
+class ReservoirRule(Rule):
+    """The rule of `Reservoir`: offer n takes a random slot with chance `slots / n`."""
+
+    seed: jax.Array = per_stream("seed")
+    """`uint32[streams, 2]`. An offer's random bits depend on this and on its number alone."""
+    offered: jax.Array = per_stream("offered")
+    """`uint32[streams, 2]`: the low and high words of a 64-bit count."""
+    writes: jax.Array = per_slot("writes")
+    """`uint32[positions]`. Items leave out of order, so the ring's serial cannot number them."""
+
+    def _random_words(self, low: jax.Array, high: jax.Array) -> jax.Array:
+        """Four random words, `[4, T, streams]`, for the offers with these numbers."""
+
+        def one(seed: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+            key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+            return random_bits.words(jax.random.fold_in(jax.random.fold_in(key, high), low), 4)
+
+        return jnp.moveaxis(jax.vmap(jax.vmap(one), (None, 0, 0))(self.seed, low, high), -1, 0)
+
+    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
+        arrived = running_sum(mask)
+        low = self.offered[None, :, 0] + arrived.astype(jnp.uint32)
+        high = self.offered[None, :, 1] + (low < self.offered[None, :, 0]).astype(jnp.uint32)
+        words = self._random_words(low, high)
+        # Made from 64 bits, the fraction keeps its relative precision however small the chance.
+        wins = _to_float(words[0], words[1]) * 2.0**-64 * _to_float(low, high) < ring.slots
+        filled = ring.held[None] + arrived
+        has_room = filled <= ring.slots
+        slot = jnp.where(has_room, filled - 1, random_bits.below(words[2:], ring.slots))
+        admitted = mask & (has_room | wins)
+        position = jnp.where(admitted, iota(ring.streams)[None] * ring.slots + slot, NOWHERE)
+        rule = self.replace(
+            offered=jnp.stack([low[-1], high[-1]], axis=-1),
+            writes=put(self.writes, position, jnp.ones_like(low), "add"),
+        )
+        replaced_later = jax.vmap(_repeats_later, 1, 1)(position)
+        ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
+        return rule, ring, WriteResult(admitted, jnp.where(replaced_later, NOWHERE, position))
+
+    def id_prefixes(self, ring: Ring) -> int:
+        return ring.positions
+
+    def id_of(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return position, take(self.writes, position)
+
+    def position_of(self, ring: Ring, prefix: jax.Array, serial: jax.Array) -> jax.Array:
+        return jnp.where(
+            ring.is_ready(prefix) & (take(self.writes, prefix) == serial), prefix, NOWHERE
+        )
+
+    def cleared(self) -> Self:
+        # No offer has the number 0, so its random bits are free to seed the next filling.
+        zeros = jnp.zeros_like(self.offered)
+        seed = self._random_words(zeros[None, :, 0], zeros[None, :, 1])[:2, 0].T
+        return self.replace(seed=seed, offered=zeros)
+
+    def resized(self, ring: Ring) -> Self:
+        return self.replace(writes=jnp.full(ring.positions, jnp.max(self.writes) + 1))
+
+    def check_resize(self, ring: Ring, slots: int) -> None:
+        if slots == ring.slots:
+            return
+        if checks.is_traced(self.offered) or bool(
+            jnp.any((self.offered[..., 0] > min(slots, ring.slots)) | (self.offered[..., 1] > 0))
+        ):
+            raise ValueError(
+                "A Reservoir can be resized only outside jit and vmap, and while all that it was "
+                "offered fits both capacities: otherwise items would no longer be equally likely "
+                "to be held. Give it its final capacity at init."
+            )
+
+    def check_pop(self) -> None:
+        raise ValueError(
+            "pop would break a Reservoir's law, and its items have no order. "
+            "Use when_full=Reject() for a queue."
+        )
+
+
+def _repeats_later(values: jax.Array) -> jax.Array:
+    """Flags the entries of a vector that have an equal one after them."""
+    ordered, order = lax.sort((values, iota(len(values))), is_stable=True)
+    repeats = jnp.append(ordered[:-1] == ordered[1:], False)
+    return put(jnp.zeros_like(repeats), order, repeats)
+
+
+def _to_float(low: jax.Array, high: jax.Array) -> jax.Array:
+    return high.astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)
