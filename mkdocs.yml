@@ -42,16 +42,8 @@ nav:
       - checkpoints.md
       - offline.md
       - sharding.md
-  - Moving over:
-      - flashbax.md
-      - hand-written.md
-  - Examples:
-      - examples/gymnasium.md
-      - examples/multi-agent.md
-      - examples/cliffwalk.md
-      - examples/r2d2.md
-      - examples/vdn.md
-      - examples/her.md
+      - examples.md
+      - migrating.md
   - Look-up:
       - reference.md
       - architecture.md
