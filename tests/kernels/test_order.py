@@ -8,7 +8,7 @@ import pytest
 import jreplay
 from jreplay._kernels.indexing import NOWHERE
 from jreplay._kernels.order import Order, log_limits
-from tests.scenario import Scenario, check_contents
+from tests.helpers.scenario import Scenario, check_contents
 
 
 @pytest.mark.parametrize(

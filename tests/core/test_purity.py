@@ -12,18 +12,11 @@ import numpy as np
 import pytest
 
 import jreplay
-from tests.test_dtypes import KEY, SETUPS, constant_steps, every_verb
+from tests.helpers.pytrees import pointers, types
+from tests.helpers.setups import KEY, SETUPS, constant_steps, every_verb
 
 EXAMPLE, STEP, STEPS = (constant_steps(np.float32(1), *lead) for lead in ((), (2,), (5, 2)))
 each_setup = pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
-
-
-def types(tree):
-    return jax.tree.map(lambda x: (x.shape, x.dtype, jax.typeof(x).weak_type), tree)
-
-
-def pointers(tree):
-    return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)]
 
 
 def cycle(buffer, key, beta):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from tests.scenario import (
+from tests.helpers.scenario import (
     BATCH,
     Scenario,
     add_to,

@@ -1,33 +1,17 @@
 """Every leaf keeps its dtype and its bits, under each of JAX's numerical modes."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jreplay
+from tests.helpers.setups import KEY, SETUPS, constant_steps, every_verb, strict
 
-KEY = jax.random.key(0)
 ROWS = 6
 NARROW = ["bool", "int8", "uint8", "int16", "uint32", "int32", "float16", "bfloat16", "float32"]
 NARROW += ["float8_e4m3fn", "float8_e5m2", "complex64"]
 WIDE = ["int64", "uint64", "float64", "complex128"]
-SETUPS = {
-    "items": {"sampler": jreplay.Uniform(replace=False)},
-    "reservoir": {"when_full": jreplay.Reservoir(KEY), "sampler": jreplay.Ranked()},
-    "queue": {"when_full": jreplay.Reject()},
-    "transitions": {
-        "view": jreplay.Transitions(n=2, stack=2),
-        "sampler": jreplay.Prioritized(normalize="buffer"),
-    },
-    "sequences": {
-        "view": jreplay.Sequences(2, burn_in=1, stride=2, cross_episodes=True),
-        "sampler": jreplay.Prioritized(stratified=False, normalize="none"),
-    },
-    "hindsight": {"view": jreplay.Hindsight(2)},
-}
 
 
 def noise(dtype):
@@ -109,18 +93,6 @@ def test_without_x64_wide_fields_take_32_bits():
     assert [leaf.dtype.name for leaf in stored] == names
 
 
-def constant_steps(reward, *lead):
-    flags, obs = np.zeros(lead, bool), np.zeros((*lead, 2), np.float32)
-    return jreplay.Step(
-        obs=obs,
-        action=np.zeros(lead, np.int32),
-        reward=np.full(lead, reward),
-        next_obs=obs,
-        terminated=flags,
-        truncated=flags,
-    )
-
-
 @pytest.mark.parametrize(
     ("reward", "gamma", "dtype", "tolerance"),
     [
@@ -137,30 +109,6 @@ def test_returns_are_summed_in_enough_precision(reward, gamma, dtype, tolerance)
         assert data.reward.dtype == dtype
         expected = float(reward) * (1 - gamma**300) / (1 - gamma)
         assert float(data.reward[0]) == pytest.approx(expected, rel=tolerance)
-
-
-def every_verb(options, key):
-    buffer = jreplay.init(constant_steps(np.float32(1)), 16, streams=2, **options)
-    mask, priority = jnp.ones((5, 2), jnp.int8), jnp.ones((5, 2), jnp.bfloat16)
-    buffer = jreplay.extend(buffer, constant_steps(1, 5, 2), mask=mask, priority=priority)
-    buffer = jreplay.truncate(jreplay.add(buffer, constant_steps(1.0, 2)), mask=mask[0])
-    batch = jreplay.sample(buffer, key, 4, beta=jnp.float16(0.5))
-    buffer = jreplay.update(buffer, batch.id, jnp.arange(4))
-    buffer = jreplay.with_sampler(jreplay.resize(buffer, 16), jreplay.Prioritized())
-    if "view" not in options and not isinstance(options.get("when_full"), jreplay.Reservoir):
-        buffer, _ = jreplay.pop(buffer, 1)
-    asked = jreplay.stats(buffer), jreplay.space(buffer), jreplay.is_full(jreplay.clear(buffer))
-    return batch, asked
-
-
-@contextlib.contextmanager
-def strict(x64):
-    with (
-        jax.numpy_dtype_promotion("strict"),
-        jax.numpy_rank_promotion("raise"),
-        jax.enable_x64(x64),
-    ):
-        yield
 
 
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)

@@ -15,9 +15,9 @@ import pytest
 
 import jreplay
 from jreplay._io.checkpoint import description, verbs
-from tests.test_checkpoint import assert_same
+from tests.helpers.pytrees import assert_same
 
-VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1"
+VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint_v1"
 
 
 def manifest_of(path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jreplay import sequence_priority
-from tests.test_dtypes import strict
+from tests.helpers.setups import strict
 
 ERRORS = np.array([[1, -4, 1], [2, np.nan, -6], [np.inf, 3, 3]])
 MASK = np.array([[1, 1, 1], [1, 0, 1], [0, 0, 0]], bool)

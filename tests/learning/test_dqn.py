@@ -9,9 +9,9 @@ from flax import linen, nnx, serialization
 
 import jreplay
 from jreplay import dqn
-from tests.test_dtypes import strict
-from tests.test_laws import assert_follows
-from tests.test_purity import pointers, types
+from tests.helpers.laws import assert_follows
+from tests.helpers.pytrees import pointers, types
+from tests.helpers.setups import strict
 
 KEY = jax.random.key(0)
 SGD = optax.sgd(0.5)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jreplay
-from tests.reference import Reference
+from tests.helpers.reference import Reference
 
 BATCH = 48
 FIELDS = ("obs", "reward", "next_obs", "terminated", "truncated", "extras")

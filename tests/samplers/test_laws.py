@@ -11,60 +11,13 @@ from scipy import stats
 
 import jreplay
 from jreplay import Prioritized, Ranked, Uniform
-from tests.test_dtypes import constant_steps
+from tests.helpers.laws import SAMPLERS, assert_follows, draws, law_of, with_leaves
+from tests.helpers.setups import KEY, constant_steps
 
-KEY = jax.random.key(0)
 MOST = 2**31 - 1
 LARGEST = float(np.finfo(np.float32).max)
 SIZE = 37
 PRIORITY = np.random.default_rng(0).lognormal(size=SIZE) * (-1) ** np.arange(SIZE)
-SAMPLERS = {
-    "uniform": Uniform(),
-    "distinct": Uniform(replace=False),
-    "prioritized": Prioritized(alpha=0.8, beta=1, eps=0.1, normalize="none"),
-    "prioritized, independent": Prioritized(alpha=0.8, beta=1, stratified=False, normalize="none"),
-    "ranked": Ranked(beta=1, normalize="none"),
-    "ranked, independent": Ranked(beta=1, stratified=False, normalize="none"),
-}
-
-
-def law_of(sampler, priority):
-    size = np.abs(priority)
-    if isinstance(sampler, Prioritized):
-        mass = (size + sampler.eps) ** sampler.alpha
-    elif isinstance(sampler, Ranked):
-        mass = stats.rankdata(-size) ** -sampler.alpha
-    else:
-        mass = np.ones(len(size))
-    return mass / mass.sum()
-
-
-def assert_follows(outcomes, law):
-    counts = np.bincount(np.ravel(outcomes), minlength=len(law))
-    assert stats.chisquare(counts, np.asarray(law) * counts.sum()).pvalue > 1e-4
-
-
-def with_leaves(buffer, **values):
-    """Sets private counters, to stand in for a run of billions of steps."""
-    found = set()
-
-    def change(path, leaf):
-        name = getattr(path[-1], "name", None)
-        found.add(name)
-        return (
-            np.broadcast_to(np.array(values[name], leaf.dtype), leaf.shape)
-            if name in values
-            else leaf
-        )
-
-    changed = jax.tree.map_with_path(change, buffer)
-    assert found >= values.keys()
-    return changed
-
-
-def draws(buffer, batches, size):
-    sample = jax.jit(jax.vmap(lambda buffer, key: jreplay.sample(buffer, key, size), (None, 0)))
-    return jax.device_get(sample(buffer, jax.random.split(KEY, batches)))
 
 
 @functools.cache

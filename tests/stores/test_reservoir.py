@@ -9,7 +9,8 @@ import pytest
 from scipy import stats
 
 import jreplay
-from tests.test_laws import KEY, SAMPLERS, assert_follows, draws, law_of, with_leaves
+from tests.helpers.laws import SAMPLERS, assert_follows, draws, law_of, with_leaves
+from tests.helpers.setups import KEY
 
 
 def reservoir(slots, streams=1, key=KEY, **options):

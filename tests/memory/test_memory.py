@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay import Memory, _memory
-from tests.test_checkpoint import assert_same
+from tests.helpers.pytrees import assert_same
 
 EXACT = jreplay.Prioritized(alpha=1.0, eps=0.0)
 

@@ -14,7 +14,8 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jreplay
-from tests.test_checkpoint import STEP, assert_same, play, random_turn, turn
+from tests.helpers.pytrees import assert_same
+from tests.helpers.runs import STEP, play, random_turn, turn
 
 
 def over(devices, axis_type=AxisType.Auto):
@@ -112,8 +113,8 @@ def test_two_processes_share_one_buffer_and_its_checkpoint(tmp_path):
     try:
         for i, log in enumerate(logs):
             with log.open("w") as out:
-                command = [sys.executable, "-m", "tests.checkpoint_process", i, port, tmp_path]
-                options = {"env": env, "cwd": Path(__file__).parents[1], "stdout": out}
+                command = [sys.executable, "-m", "tests.io.checkpoint_process", i, port, tmp_path]
+                options = {"env": env, "cwd": Path(__file__).parents[2], "stdout": out}
                 children.append(subprocess.Popen(map(str, command), stderr=out, **options))
         # If one fails, the other would wait for it.
         while None in (codes := [child.poll() for child in children]) and not any(codes):
