@@ -3,13 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-all lint docs bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
-test: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
+# Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test: $(VENV)/has-examples $(VENV)/has-test
+	$(PYTEST) -m 'not long' $(PYTEST_ARGS)
+
+test-all: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
+	$(PYTEST) $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

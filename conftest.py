@@ -1,9 +1,8 @@
-"""Settings for the tests and for the examples in docstrings."""
+"""Settings and fixtures for the tests and for the examples in docstrings."""
 
-import collections
+import gc
 import os
-import re
-import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,40 +13,44 @@ from flax import nnx
 
 import jreplay
 from jreplay import dqn
+from jreplay._kernels import platforms
+
+pytest.register_assert_rewrite("tests.helpers")
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Most of the suite's time is compilation. This spares LLVM's share; XLA's own passes still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
-# CI has no time for every test on two versions of JAX, so they share those that compile much.
-SHARED = re.compile(
-    r"tests/(examples/)?test_(laws|in_place|order|reservoir|benchmarks|atari|dtypes|memory|offline"
-    r"|checkpoint_faults|r2d2|gymnasium_dqn|cliffwalk|her|vdn)\.py|tests/test_dqn\.py"
+# Most of the suite's time is compilation. These flags make machine code cheaper to generate, and
+# leave alone XLA's passes that decide what is copied. Set XLA_FLAGS, even to nothing, to drop them.
+QUICK_CODE_GENERATION = (
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
-# Of these tests' many cases, each version gets a quarter.
-SAMPLED = re.compile(
-    r"tests/test_(properties|sharding|checkpoint|checkpoint_sharded|compilation)\.py"
-)
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE_GENERATION))
+# Source locations in compiled programs serve only a profiler, and they slow lowering.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Workers and subprocesses share one GPU, so none of them may reserve most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# The workers share compiled programs with each other and with later runs.
+if jax.config.jax_compilation_cache_dir is None:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+# Tracing makes millions of objects that JAX's caches keep. At Python's default thresholds, the
+# garbage collector would search them for cycles again and again.
+gc.set_threshold(100_000, 20, 100)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--share", type=int, choices=(0, 1), help="run a share of the heavy tests")
+@pytest.fixture(params=["cpu", "gpu"])
+def layout(request):
+    """Runs a test with the layout and kernels of a CPU, then with those of an accelerator.
 
-
-def pytest_collection_modifyitems(config, items):
-    if (share := config.getoption("share")) is None:
-        return
-    tests = collections.defaultdict(list)
-    for item in items:
-        if SHARED.match(item.nodeid) or SAMPLED.match(item.nodeid):
-            tests[item.nodeid.partition("[")[0]].append(item)
-    others = set()
-    for number, (name, cases) in enumerate(tests.items()):
-        # Shuffled, or a share could fall in step with a parameter.
-        cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        others |= set(cases) - set(cases[(share + number) % 2 :: 4 if SAMPLED.match(name) else 2])
-    config.hook.pytest_deselected(items=list(others))
-    items[:] = [item for item in items if item not in others]
+    To choose others, use `pytest.mark.parametrize("layout", [...], indirect=True)`. Whatever
+    caches a buffer or a traced program between tests must have the layout in its key.
+    """
+    with platforms.forced(request.param):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

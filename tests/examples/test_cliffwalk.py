@@ -71,6 +71,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.long
 def test_both_prioritized_samplers_beat_uniform(run):
     result = run()
     assert result["memory_size"] == [6, 14, 30, 62, 126, 254]

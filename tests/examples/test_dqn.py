@@ -1,4 +1,4 @@
-"""examples/dqn.py at a tiny size."""
+"""examples/dqn.py at a tiny size, and once at its full size."""
 
 import json
 
@@ -21,6 +21,7 @@ def run(monkeypatch, *args):
     example.main()
 
 
+@pytest.mark.long
 def test_a_short_run_learns_and_writes_its_results(monkeypatch, tmp_path, capsys):
     run(monkeypatch, "--steps", 16_000, "--seed", 3, "--seeds", 2, "--out", tmp_path / "run")
     result = json.loads((tmp_path / "run" / "result.json").read_text())
@@ -29,6 +30,14 @@ def test_a_short_run_learns_and_writes_its_results(monkeypatch, tmp_path, capsys
     assert len(result["greedy_return"]) == 2 and min(result["greedy_return"]) > 60
     assert (tmp_path / "run" / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert "Greedy return" in capsys.readouterr().out
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["gpu"], indirect=True)
+def test_the_accelerator_layout_solves_cartpole_on_nine_seeds_of_ten(layout, monkeypatch, tmp_path):
+    run(monkeypatch, "--seeds", 10, "--out", tmp_path)
+    returns = json.loads((tmp_path / "result.json").read_text())["greedy_return"]
+    assert sum(value >= 475 for value in returns) >= 9, returns
 
 
 @pytest.mark.parametrize("args", [("--steps", 3), ("--seeds", 0), ("--env", "Pong")])

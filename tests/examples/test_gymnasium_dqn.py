@@ -57,6 +57,7 @@ def test_evaluation_counts_one_whole_episode_of_each_environment(mode):
 
 
 @pytest.mark.parametrize("autoreset", gymnasium_dqn.MODES)
+@pytest.mark.long
 def test_a_short_run_learns(autoreset, tmp_path, monkeypatch):
     flags = "--autoreset", autoreset, "--steps", "8000", "--out", str(tmp_path)
     monkeypatch.setattr("sys.argv", ["gymnasium_dqn.py", *flags])

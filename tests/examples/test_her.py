@@ -14,6 +14,7 @@ from examples import her
 BITS, TURNS = 8, 50
 
 
+@pytest.mark.long
 def test_hindsight_learns_faster_than_plain_dqn(tmp_path):
     her.main(["--bits", str(BITS), "--steps", str(20 * her.ENVS * TURNS), "--out", str(tmp_path)])
     solved = json.loads((tmp_path / "result.json").read_text())["solved"]

@@ -56,6 +56,7 @@ def test_each_agent_stores_its_own_steps_and_they_obey_the_physics(mode):
     np.testing.assert_allclose(new_velocity[free], (0.75 * velocity + 0.5 * push)[free], atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_short_run_beats_the_random_policy_in_both_modes(tmp_path, monkeypatch):
     flags = "--steps", str(TURNS * ENVS), "--out", str(tmp_path)
     monkeypatch.setattr("sys.argv", ["multi_agent.py", *flags])

@@ -74,6 +74,7 @@ def test_its_links_lead_to_files(path):
 
 
 @each_notebook
+@pytest.mark.long
 def test_it_runs(path, tmp_path):
     nbclient = pytest.importorskip("nbclient")
     nbformat = pytest.importorskip("nbformat")

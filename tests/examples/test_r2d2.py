@@ -14,6 +14,7 @@ from examples import r2d2
 TURNS = 40
 
 
+@pytest.mark.long
 def test_both_agents_train_and_are_compared(tmp_path):
     r2d2.main(["--steps", str(r2d2.ENVS * TURNS), "--out", str(tmp_path)])
     catches = json.loads((tmp_path / "result.json").read_text())["catches"]

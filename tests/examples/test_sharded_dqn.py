@@ -11,6 +11,7 @@ pytest.importorskip("gymnax")
 from examples import sharded_dqn
 
 
+@pytest.mark.long
 def test_it_trains_in_place_on_every_device(tmp_path, monkeypatch):
     made = []
 

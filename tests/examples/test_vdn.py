@@ -15,6 +15,7 @@ from examples import vdn
 TURNS = 100
 
 
+@pytest.mark.long
 def test_the_team_beats_a_random_policy(tmp_path):
     vdn.main(["--steps", str(20 * vdn.ENVS * TURNS), "--out", str(tmp_path)])
     returns = json.loads((tmp_path / "result.json").read_text())["return"]
