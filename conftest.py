@@ -16,6 +16,7 @@ from jreplay import dqn
 from jreplay._kernels import platforms
 
 pytest.register_assert_rewrite("tests.helpers")
+collect_ignore = ["tests/data"]
 
 jax.config.update("jax_num_cpu_devices", 4)
 

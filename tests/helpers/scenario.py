@@ -160,16 +160,21 @@ def extend_to(reference, columns, masks, priorities):
 def check(reference, seen):
     """Asserts that the buffer showed what the reference holds. Returns the uids drawn."""
     seen = jax.device_get(seen)
-    batch, stats, view = seen["batch"], seen["stats"], reference.view
-    drawable, law = reference.drawable(), reference.law()
-    assert seen["size"] == stats.size == len(drawable)
+    stats = seen["stats"]
+    assert seen["size"] == stats.size == len(reference.drawable())
     assert np.ravel(seen["space"]).tolist() == reference.space()
     assert seen["is_full"] == (not any(reference.space()))
     assert stats.max_priority == reference.max_priority
     assert stats.stale_ids == reference.stale
     assert stats.nonfinite_priorities == reference.nonfinite
     assert stats.rejected == reference.rejected
+    return check_batch(reference, seen["batch"])
 
+
+def check_batch(reference, batch):
+    """Asserts that the reference could have given this batch. Returns the uids drawn."""
+    batch, view = jax.device_get(batch), reference.view
+    drawable, law = reference.drawable(), reference.law()
     uids = uids_of(batch.data, view)
     rows = len(uids) if any(law.values()) else 0
     if getattr(reference.sampler, "replace", True) is False:
@@ -182,12 +187,12 @@ def check(reference, seen):
     for leaf in (*data.values(), batch.weight, batch.probability):
         assert not leaf[rows:].any()
     if rows:
-        _check_rows(reference, batch, data, uids[:rows].tolist())
+        _check_rows(reference, drawable, law, batch, data, uids[:rows].tolist())
     return uids.tolist()
 
 
-def _check_rows(reference, batch, data, uids):
-    drawable, law, rows = reference.drawable(), reference.law(), len(uids)
+def _check_rows(reference, drawable, law, batch, data, uids):
+    rows = len(uids)
     assert all(law.get(uid, 0) > 0 for uid in uids)
     assert batch.stream[:rows].tolist() == [drawable[uid][0] for uid in uids]
     np.testing.assert_allclose(batch.probability[:rows], [law[uid] for uid in uids], rtol=1e-4)

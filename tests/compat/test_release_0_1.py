@@ -1,0 +1,168 @@
+"""Pickles and train states that release 0.1 wrote must open, and go on working, for good."""
+
+import functools
+import gzip
+import pickle
+from pathlib import Path
+
+import flax.serialization
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import jreplay
+from jreplay._kernels import platforms
+from tests.data.release_0_1 import recipes
+from tests.helpers.scenario import (
+    Scenario,
+    add_to,
+    as_item,
+    check,
+    check_batch,
+    check_contents,
+    extend_to,
+)
+
+FOLDER = Path(recipes.__file__).parent
+# What the release's own reservoir held after 20 offers, and after 40.
+KEPT_OF_20, KEPT_OF_40 = [4, 5, 11, 16], [16, 30, 33, 38]
+
+
+def read(name):
+    return gzip.decompress((FOLDER / f"{name}.gz").read_bytes())
+
+
+def unpickled(name):
+    return pickle.loads(read(f"{name}.pickle"))
+
+
+@pytest.fixture(scope="module")
+def train_states():
+    # The release had only the CPU's layout, and a target must have the arrays that were saved.
+    with platforms.forced("cpu"):
+        buffers = {name: recipes.empty(name) for name in recipes.BUFFERS}
+        buffers["reservoir"] = recipes.empty_reservoir(seed=99)
+    target = {"learner": recipes.nnx_learner(), "buffers": buffers}
+
+    def restore(source):
+        if source == "flax":
+            return flax.serialization.from_bytes(target, read("train_state.msgpack"))
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(FOLDER / "train_state_orbax", target)
+
+    return functools.cache(restore)
+
+
+@pytest.fixture(params=["pickle", "flax", "orbax"])
+def released(request, train_states):
+    """Returns a function from a name to the buffer that the release saved under it."""
+    if request.param == "pickle":
+        return unpickled
+    return train_states(request.param)["buffers"].get
+
+
+def replayed(name):
+    """Returns a source of more input, and a reference that took what the release's buffer did."""
+    capacity, steps, options = recipes.BUFFERS[name]
+    view, sampler = options.get("view", jreplay.Items()), options.get("sampler", jreplay.Uniform())
+    scenario = Scenario(0, view, sampler, capacity, (2,), reject="when_full" in options)
+    scenario.uid = 2 * steps
+    reference = scenario.reference()
+    extend_to(reference, *recipes.history(steps))
+    return scenario, reference
+
+
+@pytest.mark.parametrize("name", recipes.BUFFERS)
+def test_a_buffer_holds_what_was_put_in_and_goes_on(name, released):
+    buffer, batch = released(name), unpickled(f"{name}_batch")
+    scenario, reference = replayed(name)
+    uids = check_batch(reference, batch)
+    check(reference, scenario.look(buffer, 0))
+    check_contents(reference, buffer)
+
+    # The old ids find their steps at first, and go stale as those are overwritten.
+    for turn in range(12):
+        errors = scenario.priorities(recipes.BATCH)
+        buffer = jreplay.update(buffer, batch.id, errors)
+        reference.update(uids, errors.tolist())
+        step, mask, priority = scenario.steps(), np.ones(2, bool), scenario.priorities(2)
+        buffer = jreplay.add(buffer, as_item(step, scenario.view), mask=mask, priority=priority)
+        add_to(reference, step, mask, priority)
+        check(reference, scenario.look(buffer, turn))
+    check_contents(reference, buffer)
+
+
+def test_a_reservoir_remembers_its_key_and_its_offers(released):
+    """It was offered 1 to 20, each at its own value as priority."""
+    buffer, batch = released("reservoir"), jax.device_get(unpickled("reservoir_batch"))
+    held = jreplay.contents(buffer)
+    assert sorted(held) == sorted(set(batch.data)) == KEPT_OF_20
+    drawn = jax.device_get(jreplay.sample(buffer, jax.random.key(1), recipes.BATCH))
+    np.testing.assert_allclose(drawn.probability, drawn.data / held.sum(), rtol=1e-6)
+
+    offers = np.arange(21, 41)
+    buffer = jreplay.extend(buffer, offers, priority=offers)
+    assert sorted(jreplay.contents(buffer)) == KEPT_OF_40
+    stats = jreplay.stats(jreplay.update(buffer, batch.id, np.full(recipes.BATCH, 99.0)))
+    assert stats.stale_ids == np.isin(batch.data, KEPT_OF_40, invert=True).sum() > 0
+    assert stats.max_priority == 99
+
+
+def test_a_pickled_buffer_can_be_saved_and_pickled_again(tmp_path):
+    buffer, (scenario, reference) = unpickled("transitions"), replayed("transitions")
+    jreplay.save(tmp_path, buffer)
+    for again in (jreplay.load(tmp_path), pickle.loads(pickle.dumps(buffer))):
+        check(reference, scenario.look(again, 0))
+
+
+def test_a_memory_goes_on_drawing_and_growing():
+    """It has no capacity, and took 1, 2 and 3, each at its own value as priority."""
+    memory, batch, stats = unpickled("memory")
+    assert memory.contents().tolist() == [1, 2, 3]
+    assert memory.stats() == stats and (stats.size, stats.max_priority) == (3, 3)
+    drawn = jax.device_get(memory.sample(8))
+    assert drawn.data.tolist() == unpickled("memory_next_batch").data.tolist()
+    np.testing.assert_allclose(drawn.probability, drawn.data / 6, rtol=1e-6)
+
+    more = np.arange(4, 6 + int(memory.space()))
+    memory.extend(more, priority=np.zeros(len(more)))
+    assert memory.contents().tolist() == [1, 2, 3, *more]
+    memory.update(batch.id, np.where(np.asarray(batch.data) == 2, 5.0, 0.0))
+    assert memory.sample(8).data.tolist() == [2] * 8
+
+
+def test_a_memory_without_an_example_takes_its_first_item():
+    memory = unpickled("unused_memory")
+    assert len(memory) == 0
+    for item in (1, 3):
+        memory.add(item, priority=item)
+    batch = jax.device_get(memory.sample(8))
+    np.testing.assert_allclose(batch.probability, batch.data / 4, rtol=1e-6)
+
+
+def test_settings_keep_their_values():
+    assert unpickled("settings") == recipes.SETTINGS
+    rule = unpickled("reservoir_setting")
+    assert isinstance(rule, jreplay.Reservoir)
+    assert jax.random.key_data(rule.key).tolist() == [0, 1]
+
+
+def progress(learner):
+    online, target = learner.params["kernel"], learner.target_params["kernel"]
+    return learner.updates, online[0, 1], target[0, 1]
+
+
+def test_a_pickled_learner_goes_on_learning():
+    """Each update halves the way to 3, and the target network goes half the way after it."""
+    learner = unpickled("learner")
+    assert progress(learner) == (1, 1.5, 0.75)
+    assert progress(recipes.learn(learner)) == (2, 2.25, 1.5)
+
+
+@pytest.mark.parametrize("source", ["flax", "orbax"])
+def test_the_learner_of_a_train_state_keeps_its_momentum(source, train_states):
+    learner = train_states(source)["learner"]
+    assert progress(learner) == (1, 1.5, 0.75)
+    # Half the first gradient of 3 joins the second of 1.5.
+    assert progress(recipes.learn(learner)) == (2, 3, 1.875)

@@ -1,0 +1,26 @@
+"""One spelling for the parts of JAX that the tests use and that differ among its versions."""
+
+import jax
+import pytest
+
+if hasattr(jax, "enable_x64"):
+    enable_x64 = jax.enable_x64
+else:
+    from jax.experimental import enable_x64
+
+if hasattr(jax, "shard_map"):
+    shard_map = jax.shard_map
+else:
+    from jax.experimental.shard_map import shard_map
+
+set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh
+
+HAS_EXPLICIT_MESHES = hasattr(jax.sharding, "reshard")
+
+
+def require_explicit_meshes():
+    if not HAS_EXPLICIT_MESHES:
+        pytest.skip(f"JAX {jax.__version__} is too old for explicit meshes")
+
+
+__all__ = ["HAS_EXPLICIT_MESHES", "enable_x64", "require_explicit_meshes", "set_mesh", "shard_map"]
