@@ -1,0 +1,219 @@
+"""Checkpoints of format version 1 must open for good. Never write the files in tests/data anew."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import jreplay
+from jreplay._io.checkpoint import description, verbs
+from tests.helpers.pytrees import assert_same
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint_v1"
+
+
+def manifest_of(path):
+    return json.loads((path / "jreplay-checkpoint.json").read_text())
+
+
+def key_data(seeds):
+    return [[0, seed] for seed in seeds]
+
+
+def test_episodes_under_a_ranked_sampler():
+    """Two streams of 6 slots took steps t = 0 to 6; stream 0 terminated at t = 3.
+
+    With x = 10 * stream + t: obs x, next_obs x + 1, action -x, reward t, key x, priority x + 1.
+    """
+    buffer = jreplay.load(VERSION_1 / "episodes")
+    steps, x = jreplay.contents(buffer), np.array([3, 4, 5, 6, 12, 13, 14, 15, 16])
+    assert steps.obs["x"].tolist() == x.tolist()
+    assert steps.next_obs["x"].tolist() == (x + 1).tolist()
+    assert steps.action.tolist() == (-x).tolist()
+    assert steps.reward.dtype == jnp.bfloat16 and steps.reward.tolist() == (x % 10).tolist()
+    assert steps.terminated.tolist() == (x == 3).tolist() and not steps.truncated.any()
+    assert jax.random.key_data(steps.extras).tolist() == key_data(x)
+    assert jreplay.stats(buffer).max_priority == 17
+
+    # Transitions(n=2, gamma=0.5) and Ranked(alpha=1). Ending the open episodes frees 6 and 16.
+    for state, drawable in [(buffer, x[x % 10 < 6]), (jreplay.truncate(buffer), x)]:
+        batch = jreplay.sample(state, jax.random.key(0), 64)
+        drawn = np.asarray(batch.data.obs["x"])
+        assert set(drawn) == set(drawable)
+        rank = (drawable[None] >= drawn[:, None]).sum(1)
+        total = (1 / np.arange(1, len(drawable) + 1)).sum()
+        np.testing.assert_allclose(batch.probability, 1 / rank / total, rtol=1e-6)
+        t, single = drawn % 10, (drawn == 3) | (drawn % 10 == 6)
+        np.testing.assert_array_equal(batch.data.reward, np.where(single, t, t + (t + 1) / 2))
+        discount = np.where(drawn == 3, 0, np.where(single, 0.5, 0.25))
+        np.testing.assert_array_equal(batch.data.discount, discount)
+
+
+def test_a_memory_with_a_prioritized_reservoir():
+    """A reservoir of 4 was offered [n, (key n,)] at priority n, for n = 1 to 10, and one NaN."""
+    memory = jreplay.Memory.load(VERSION_1 / "reservoir")
+    n, (keys,) = memory.contents()
+    assert n.tolist() == [1, 7, 3, 4]
+    assert jax.random.key_data(keys).tolist() == key_data(n)
+    assert memory.is_full() and memory.stats().nonfinite_priorities == 1
+    batch = memory.sample(64)
+    np.testing.assert_allclose(batch.probability, batch.data[0] / n.sum(), rtol=1e-6)
+
+
+def test_a_stack_of_sharded_sequences():
+    """Two buffers, each with two streams of 8 slots on two devices, took steps t = 0 to 7.
+
+    With x = 100 * buffer + 10 * stream + t: obs x, next_obs x + 1, action x, reward t.
+    Step 2 terminated, with next_obs x + 0.5.
+    """
+    stack = jreplay.load(VERSION_1 / "sequences")
+    assert description.describe(stack) == manifest_of(VERSION_1 / "sequences")["buffer"]
+    batch = jax.jit(jax.vmap(lambda b: jreplay.sample(b, jax.random.key(0), 32)))(stack)
+    batch = jax.device_get(batch)
+    base = (np.array([[0], [100]]) + 10 * batch.stream)[..., None]
+    # Sequences(2, burn_in=1, stride=2, cross_episodes=True). Step 1 is gone, and step 7 waits.
+    t = batch.data.obs - base
+    assert set(base.ravel()) == {0, 10, 100, 110}
+    assert set(map(tuple, t.reshape(-1, 4))) == {(2.5, 3, 4, 5), (4, 5, 6, 7)}
+    t, is_step = t[..., :-1], t[..., :-1] != 2.5
+    np.testing.assert_array_equal(batch.data.mask, is_step)
+    np.testing.assert_array_equal(batch.data.first, t == 3)
+    np.testing.assert_array_equal(batch.data.reward, t * is_step)
+    np.testing.assert_array_equal(batch.data.action, (base + t) * is_step)
+    assert (batch.probability == 1 / 4).all()
+
+
+def described(example=0, **options):
+    return description.describe(jax.eval_shape(lambda: jreplay.init(example, 16, **options)))
+
+
+def test_the_stored_names_of_settings():
+    step = jreplay.Step(obs=0, action=0, reward=0, next_obs=0, terminated=False, truncated=False)
+    weighted = {"stratified": True, "normalize": "batch"}
+    window = {"burn_in": 0, "stride": 1, "cross_episodes": False, "time_major": False}
+    for role, setting, kind, static, numbers in [
+        ("view", jreplay.Items(), "Items", {}, []),
+        ("view", jreplay.Transitions(), "Transitions", {"n": 1, "stack": None}, ["gamma"]),
+        ("view", jreplay.Hindsight(3), "Hindsight", {"horizon": 3}, ["gamma"]),
+        ("view", jreplay.Sequences(2), "Sequences", {"length": 2, "stack": None} | window, []),
+        ("sampler", jreplay.Uniform(), "Uniform", {"replace": True}, []),
+        ("sampler", jreplay.Prioritized(), "Prioritized", weighted, ["alpha", "beta", "eps"]),
+        ("sampler", jreplay.Ranked(), "Ranked", weighted, ["alpha", "beta"]),
+    ]:
+        saved = described(step, **{role: setting})
+        assert saved[role] == {"type": kind} | static
+        assert sorted(description.arguments(setting, static=False)) == numbers
+        assert description.complete(saved) == saved
+    rules = jreplay.Overwrite(), jreplay.Reject(), jreplay.Reservoir(jax.random.key(0))
+    names = [description.complete(described(when_full=rule))["when_full"] for rule in rules]
+    assert names == ["Overwrite", "Reject", "Reservoir"]
+
+
+def test_the_stored_names_of_records():
+    transition = "obs action reward discount next_obs steps extras"
+    for kind, names in {
+        "Step": "obs action reward next_obs terminated truncated extras",
+        "Transition": transition,
+        "HindsightTransition": transition + " future_obs future_steps",
+        "Sequence": "obs action reward terminated truncated first mask extras",
+        "Batch": "data id stream probability weight valid",
+        "Stats": "size max_priority stale_ids nonfinite_priorities misfits rejected",
+    }.items():
+        record = getattr(jreplay, kind)
+        example = record(**{field.name: 0 for field in dataclasses.fields(record)})
+        node = description.complete(described(example))["item"]
+        # The order numbers the stored arrays.
+        assert (node["type"], [name for name, _ in node["children"]]) == (kind, names.split())
+
+
+def edited(folder, change):
+    """A copy of a checkpoint, as another release might have written it."""
+    path = shutil.copytree(VERSION_1 / "episodes", folder / "edited")
+    manifest = manifest_of(path)
+    del manifest["sha256"]
+    change(manifest)
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    manifest["sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    (path / "jreplay-checkpoint.json").write_text(json.dumps(manifest))
+    return path
+
+
+def test_arguments_and_counts_that_a_checkpoint_lacks_take_their_defaults(tmp_path):
+    def earlier(manifest):
+        del manifest["buffer"]["view"]["stack"], manifest["buffer"]["sampler"]["normalize"]
+        del manifest["scalars"]["sampler"]["beta"], manifest["scalars"]["ignored"]["rejected"]
+
+    path, buffer = edited(tmp_path, earlier), jreplay.load(VERSION_1 / "episodes")
+    for like in (None, buffer):
+        assert_same(jreplay.load(path, like=like), buffer)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("buffer", "view", "type"),
+        ("buffer", "sampler", "type"),
+        ("buffer", "sampler", "later"),
+        ("scalars", "view", "later"),
+        ("buffer", "when_full"),
+        ("buffer", "item", "type"),
+        ("buffer", "item", "children", -1, 0),
+        ("buffer", "item", "children", 0, 1, "children", 0, 1, "type"),
+        ("parts", "streams", "later"),
+    ],
+    ids=str,
+)
+def test_a_name_from_a_later_release_is_refused(place, tmp_path):
+    def later(node):
+        for key in place[:-1]:
+            node = node[key]
+        node[place[-1]] = "later"
+
+    with pytest.raises(ValueError, match=r"unknown .* 'later', so it needs a newer jreplay"):
+        jreplay.load(edited(tmp_path, later))
+
+
+def test_what_is_written_today_is_version_1(tmp_path, monkeypatch):
+    jreplay.Memory.load(VERSION_1 / "reservoir").save(tmp_path / "reservoir")
+    monkeypatch.setattr(verbs, "_slots_per_part", lambda *_: 4)
+    jreplay.save(tmp_path / "episodes", jreplay.load(VERSION_1 / "episodes"))
+    for name in ("episodes", "reservoir"):
+        new, old = manifest_of(tmp_path / name), manifest_of(VERSION_1 / name)
+        assert new | {"data": None, "sha256": None} == old | {"data": None, "sha256": None}
+
+
+def test_plain_orbax_reads_the_arrays_as_documented():
+    manifest, parts = manifest_of(VERSION_1 / "episodes"), {}
+    for name, checksums in manifest["parts"].items():
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            parts[name] = checkpointer.restore(VERSION_1 / "episodes" / manifest["data"] / name)
+        assert checksums == {
+            array: sum(zlib.crc32(row.tobytes(), i) for i, row in enumerate(rows)) % 2**32
+            for array, rows in parts[name].items()
+        }
+    assert {name: array.tolist() for name, array in parts["streams"].items()} == {
+        "entries": [4, 5],
+        "waiting": [1, 1],
+        "oldest_slot": [3, 2],
+        "oldest_serial": [3, 2],
+        "rows": [6, 6],
+        "newest_row": [2, 1],
+        "clock": [9, 8],
+        "episode_steps": [2, 2],
+    }
+    slots = {
+        name: np.concatenate([parts["slots-0"][name], parts["slots-1"][name]], axis=1)[0].tolist()
+        for name in ("obs_0", "marks", "entry_clock", "priority")
+    }
+    assert slots["obs_0"] == [5, 6, 7, 3, 4, 4]
+    assert slots["marks"] == [1, 1, 0, 1 + 2, 0, 1 + 8]
+    assert slots["entry_clock"][3:] + slots["entry_clock"][:1] == [4, 6, 7, 8]
+    assert slots["priority"][3:] + slots["priority"][:1] == [4, 5, 6, 7]
