@@ -1,194 +1,184 @@
-"""Follows arrays through the text of a compiled program, to see where they are copied.
+"""Reads the text of a compiled program, which XLA writes in a language called HLO.
 
-Shapes alone cannot tell a buffer from a network's activations, so this follows the data: from a
-parameter through tuples, loops, branches and writes, to any operation that moves all of it.
+A program is a list of computations, each with one instruction per line:
+
+    ROOT %name = f32[8,128]{1,0:T(8,128)S(1)} opcode(%operand, ...), attribute=value, ...
+
+The braces hold the layout: the order of the axes, on a TPU the tiles `T`, and the memory space `S`
+unless it is the device's main memory.
 """
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
-_INSTRUCTION = re.compile(r"\s*(ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(?:, (\w+=.*))?")
-_ALIAS = re.compile(r"\((\d+), \{\}, (?:may|must)-alias\)")
+Path = tuple[int, ...]
+"""The indices that lead to an array within nested tuples. It is empty for a bare array."""
+
+_HEADER = re.compile(r"(ENTRY )?%(\S+) .*\{")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
 _NAME = re.compile(r"%([\w.-]+)")
-
-_SAME_MEMORY = {"bitcast", "opt-barrier", "add-dependency"}
-_WRITES = {"scatter", "dynamic-update-slice"}
-_MOVES = {
-    *("copy", "copy-done", "copy-start", "select", "convert", "bitcast-convert", "reshape"),
-    *("transpose", "broadcast", "slice", "dynamic-slice", "gather", "concatenate", "pad"),
-    *("all-gather", "all-to-all", "collective-permute"),
-}
+_SHAPE_PART = re.compile(r"\w+\[([^\]]*)\](\{[^}]*\})?|[(),]")
+_MEMORY_SPACE = re.compile(r"S\((\d+)\)")
+_ALIAS = re.compile(r"\{([\d, ]*)\}: \((\d+), \{([\d, ]*)\}")
+_HOST_MEMORY = "5"
 
 
-class _Instruction(NamedTuple):
+class Shape(NamedTuple):
+    """The size and layout of one array."""
+
+    elements: int
+    layout: str
+
+    @property
+    def on_chip(self) -> bool:
+        """Whether it is in a TPU's small fast memory. Only TPU layouts have tiles."""
+        space = _MEMORY_SPACE.search(self.layout)
+        return space is not None and space[1] != _HOST_MEMORY and "T(" in self.layout
+
+    @property
+    def on_host(self) -> bool:
+        return f"S({_HOST_MEMORY})" in self.layout
+
+    @property
+    def arrangement(self) -> str:
+        """The layout without its memory space."""
+        return _MEMORY_SPACE.sub("", self.layout)
+
+
+class Alias(NamedTuple):
+    """A result that takes over the memory of an operand or parameter."""
+
+    result: Path
+    operand: int
+    within_operand: Path
+
+
+class Instruction(NamedTuple):
+    """One operation of a computation."""
+
     name: str
-    shape: str
     opcode: str
+    results: dict[Path, Shape]
     inside_brackets: str
     attributes: str
 
     @property
-    def elements(self) -> int:
-        """Those of the largest array in the result; for a gather, of each piece that it takes."""
-        shapes = re.findall(r"\[([\d,]*)\]", self.shape)
-        if self.opcode == "gather":
-            shapes = re.findall(r"slice_sizes=\{([\d,]*)\}", self.attributes)
-        return max((math.prod(map(int, re.findall(r"\d+", s))) for s in shapes), default=0)
+    def operands(self) -> list[str]:
+        return _NAME.findall(self.inside_brackets)
+
+    def attribute(self, key: str) -> str:
+        """Returns the text of an attribute's value, which is empty if there is none."""
+        return _attribute(self.attributes, key)
 
     def called(self, *keys: str) -> list[str]:
-        lists = re.findall(rf"\b(?:{'|'.join(keys)})=(%[\w.-]+|\{{[^}}]*\}})", self.attributes)
-        return _NAME.findall(" ".join(lists))
+        """Returns the computations that these attributes name, in the order of the keys."""
+        return [name for key in keys for name in _NAME.findall(self.attribute(key))]
+
+    def aliases(self) -> list[Alias]:
+        return _aliases(self.attribute("output_to_operand_aliasing"))
+
+    def is_in_scope(self, scope: str) -> bool:
+        """Whether it was traced under `jax.named_scope(scope)`.
+
+        A transformation wraps the name, as in "jit(step)/vmap(scope)/while".
+        """
+        op_name = _attribute(self.attribute("metadata"), "op_name")
+        return scope in re.split(r'[/()"]', op_name)
 
 
-class _Computation(NamedTuple):
-    instructions: list[_Instruction]
+class Computation(NamedTuple):
+    """Instructions by name, each after its operands, and the name of the result."""
+
+    instructions: dict[str, Instruction]
     root: str
 
 
-class _Held(NamedTuple):
-    """A followed array within a value, at this path of its nested tuples."""
+class Program(NamedTuple):
+    """Computations by name, the one that is called from outside, and what donation reuses."""
 
-    array: int
-    path: tuple[int, ...] = ()
-    moved: bool = False
-    """Inside a fusion: it is a copy if the fusion writes it out."""
-
-
-_Value = frozenset[_Held]
+    computations: dict[str, Computation]
+    entry: str
+    aliases: list[Alias]
 
 
-class Loop(NamedTuple):
-    """A loop of the program, and the followed arrays that it carries."""
-
-    carries: frozenset[int]
-    counted: bool
-    """Whether the number of turns is known when compiling."""
-
-
-class Copy(NamedTuple):
-    """A place where a followed array is copied, and the loops around it, outermost first."""
-
-    array: int
-    loops: tuple[Loop, ...]
-
-
-class Flow(NamedTuple):
-    """What becomes of the followed arrays."""
-
-    copies: set[Copy]
-    returned: set[int]
-    reused: set[int]
-    """The arguments whose memory holds a result."""
-
-
-def follow(text: str, arguments: list[int], elements: Mapping[int, int]) -> Flow:
-    """Follows the arrays in `elements`, which says how many elements make a copy of each.
-
-    `arguments` gives a number to each of the program's last parameters. Any earlier ones are
-    JAX's own: tokens and constants.
-    """
-    computations, entry = _parse(text)
-    own = sum(i.opcode == "parameter" for i in computations[entry].instructions) - len(arguments)
-    if own < 0:
-        raise _unreadable("its parameters are not the function's arguments")
-    parameters = [-1] * own + arguments
-    values = [frozenset([_Held(array)] if array in elements else []) for array in parameters]
-    walk = _Walk(computations, elements)
-    result = walk.run(entry, values, (), fused=False)
-    reused = {parameters[int(number)] for number in _ALIAS.findall(text)}
-    return Flow(walk.copies, {held.array for held in result}, reused)
-
-
-def _unreadable(reason: str) -> NotImplementedError:
+def unreadable(reason: str) -> NotImplementedError:
+    """Returns the error for a program that can be neither passed nor accused."""
     return NotImplementedError(f"This backend's compiled program cannot be checked: {reason}.")
 
 
-def _parse(text: str) -> tuple[dict[str, _Computation], str]:
-    computations, entry = {}, None
-    for is_entry, name, body in _COMPUTATION.findall(text):
-        # A kernel's settings can run over several lines, which hold no instruction.
-        matches = [m for m in map(_INSTRUCTION.fullmatch, body.splitlines()) if m]
-        roots = [m[2] for m in matches if m[1]]
-        if not roots:
-            raise _unreadable(f"{name} has no result")
-        instructions = [_Instruction(*m.groups("")[1:]) for m in matches]
-        computations[name] = _Computation(instructions, roots[0])
-        entry = name if is_entry else entry
+def numbers(text: str) -> tuple[int, ...]:
+    """Returns the integers of a list such as "{1,16}"."""
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def parse(text: str) -> Program:
+    """Returns the program that `compiled.as_text()` describes."""
+    bodies: dict[str, list[str]] = {}
+    body: list[str] = []
+    entry = None
+    for line in text.splitlines():
+        if header := _HEADER.fullmatch(line):
+            body = bodies[header[2]] = []
+            entry = header[2] if header[1] else entry
+        elif _INSTRUCTION.match(line):
+            body.append(line)
+        elif body:  # A kernel's settings can run over several lines.
+            body[-1] += " " + line
     if entry is None:
-        raise _unreadable("it gives no HLO text")
-    return computations, entry
+        raise unreadable("it gives no HLO text")
+    computations = {name: _computation(name, lines) for name, lines in bodies.items()}
+    donation = _attribute(text.partition("\n")[0], "input_output_alias")
+    return Program(computations, entry, _aliases(donation))
 
 
-def _union(values: Iterable[_Value]) -> _Value:
-    return frozenset().union(*values)
+def _computation(name: str, lines: list[str]) -> Computation:
+    instructions: dict[str, Instruction] = {}
+    root = None
+    for match in filter(None, map(_INSTRUCTION.match, lines)):
+        is_root, label, shape, opcode, rest = match.groups()
+        inside = _until_closed(rest, "()")
+        step = Instruction(label, opcode, dict(_shapes(shape)), inside, rest[len(inside) + 1 :])
+        # An array would vanish without a trace in a line that was not understood.
+        if missing := [operand for operand in step.operands if operand not in instructions]:
+            raise unreadable(f"{name} uses {missing[0]}, which it does not define")
+        instructions[label] = step
+        root = label if is_root else root
+    if root is None:
+        raise unreadable(f"{name} has no result")
+    return Computation(instructions, root)
 
 
-class _Walk:
-    """Runs a program on the sets of followed arrays that each value holds."""
+def _shapes(text: str) -> Iterator[tuple[Path, Shape]]:
+    path: list[int] = []
+    for part in _SHAPE_PART.finditer(text):
+        if part[0] == "(":
+            path.append(0)
+        elif part[0] == ",":
+            path[-1] += 1
+        elif part[0] == ")":
+            path.pop()
+        else:
+            yield tuple(path), Shape(math.prod(numbers(part[1])), part[2] or "")
 
-    def __init__(
-        self, computations: Mapping[str, _Computation], elements: Mapping[int, int]
-    ) -> None:
-        self.computations, self.elements = computations, elements
-        self.copies: set[Copy] = set()
 
-    def run(self, name: str, args: list[_Value], loops: tuple[Loop, ...], fused: bool) -> _Value:
-        if not any(args):
-            return frozenset()
-        values: dict[str, _Value] = {}
-        for step in self.computations[name].instructions:
-            if step.opcode == "parameter":
-                value = args[int(step.inside_brackets)]
-            else:
-                operands = [values.get(n, frozenset()) for n in _NAME.findall(step.inside_brackets)]
-                value = self._apply(step, operands, loops, fused) if any(operands) else frozenset()
-            if not fused:
-                self.copies |= {Copy(held.array, loops) for held in value if held.moved}
-                value = frozenset(held._replace(moved=False) for held in value)
-            values[step.name] = value
-        return values[self.computations[name].root]
+def _until_closed(text: str, brackets: str) -> str:
+    """Returns what comes before the end of a bracket that opened just before `text`."""
+    depth = 1
+    for bracket in re.finditer(f"[{brackets}]", text):
+        depth += 1 if bracket[0] == brackets[0] else -1
+        if depth == 0:
+            return text[: bracket.start()]
+    return text
 
-    def _apply(
-        self, step: _Instruction, operands: list[_Value], loops: tuple[Loop, ...], fused: bool
-    ) -> _Value:
-        match step.opcode:
-            case "tuple":
-                pairs = ((i, held) for i, value in enumerate(operands) for held in value)
-                return frozenset(held._replace(path=(i, *held.path)) for i, held in pairs)
-            case "get-tuple-element":
-                wanted = int(re.findall(r"\bindex=(\d+)", step.attributes)[0])
-                chosen = (held for held in operands[0] if held.path[:1] == (wanted,))
-                return frozenset(held._replace(path=held.path[1:]) for held in chosen)
-            case "fusion" | "call":
-                (name,) = step.called("calls", "to_apply")
-                return self.run(name, operands, loops, fused or step.opcode == "fusion")
-            case "conditional":
-                names = step.called("true_computation", "false_computation", "branch_computations")
-                branches = zip(names, operands[1:], strict=True)
-                return _union(self.run(name, [value], loops, fused) for name, value in branches)
-            case "while":
-                return self._loop(step, operands[0], loops)
-            case opcode if opcode in _SAME_MEMORY:
-                return operands[0]
-            case opcode if opcode in _WRITES:
-                return operands[0] | self._moved(step, operands[1:])
-            case opcode if opcode in _MOVES:
-                return self._moved(step, operands)
-        return frozenset()  # Anything else reads the array, and makes something new.
 
-    def _moved(self, step: _Instruction, operands: list[_Value]) -> _Value:
-        arrays = {held.array for held in _union(operands)}
-        whole = (array for array in arrays if 2 * step.elements > self.elements[array])
-        return frozenset(_Held(array, moved=True) for array in whole)
+def _attribute(text: str, key: str) -> str:
+    match = re.search(rf'(?<![^ ]){key}=(\{{|"(?:\\.|[^"\\])*"|[^\s,]+)', text)
+    if match is None:
+        return ""
+    return _until_closed(text[match.end() :], "{}") if match[1] == "{" else match[1]
 
-    def _loop(self, step: _Instruction, carry: _Value, loops: tuple[Loop, ...]) -> _Value:
-        counted = "known_trip_count" in step.attributes
-        loops = (*loops, Loop(frozenset(held.array for held in carry), counted))
-        (body,), (condition,) = step.called("body"), step.called("condition")
-        while new := self.run(body, [carry], loops, fused=False) - carry:
-            carry |= new
-        self.run(condition, [carry], loops, fused=False)
-        return carry
+
+def _aliases(text: str) -> list[Alias]:
+    return [Alias(numbers(a), int(b), numbers(c)) for a, b, c in _ALIAS.findall(text)]

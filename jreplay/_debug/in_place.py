@@ -10,7 +10,8 @@ import jax
 
 from jreplay._base.pytree import PyTree
 from jreplay._core.buffer import Buffer, format_bytes
-from jreplay._debug import hlo
+from jreplay._debug.flow import Flow, follow
+from jreplay._kernels import UPKEEP_SCOPE
 
 _COUNTERS_PER_STREAM = 4
 """An array with no more entries than this for each stream does not grow with the capacity."""
@@ -33,7 +34,8 @@ extend or update.
 jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) also \
 removes this copy.
 - The old buffer is used after a write, or the result has other axes or another sharding. \
-Use only the newest buffer, and return it as it came."""
+Use only the newest buffer, and return it as it came.
+- Arithmetic on whole arrays, as in a jax.tree.map over a train state. Leave the buffer out."""
 
 
 class _Array(NamedTuple):
@@ -43,7 +45,7 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     elements: int
-    """In one shard of one buffer of a stack."""
+    """Its size without the leading axes that sharding and `vmap` add."""
 
     @property
     def bytes(self) -> int:
@@ -63,9 +65,10 @@ class _Argument(NamedTuple):
 def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Raises `AssertionError` if a call with these arguments would copy a buffer among them.
 
-    Such a copy makes each step cost time in proportion to the capacity. The function is compiled
-    for the present backend and not run, so nothing is donated. Only the buffers' own arrays are
-    followed: a network's parameters and activations never count.
+    Such a copy makes each step cost time in proportion to the capacity. So does rewriting a whole
+    array, which counts as a copy. The function is compiled for the devices that a call would use,
+    and not run, so nothing is donated. Only the buffers' own arrays are followed: a network's
+    parameters and activations never count.
 
     Args:
         jitted_function: The outermost `jax.jit` of your step, with its donation.
@@ -95,15 +98,13 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
             "an argument that is not static: one that the function closes over cannot be donated."
         )
     compiled = lowered.compile()
-    # The program has no parameter for an unused argument, and such an argument has no sharding.
-    structure: Any = jax.tree.structure(lowered.args_info)
-    shardings = structure.flatten_up_to(compiled.input_shardings)
-    used = [number for number, sharding in enumerate(shardings) if sharding is not None]
+    used = _used(compiled, lowered.args_info)
     elements = {n: array.elements for buffer in buffers for n, array in buffer.arrays.items()}
-    flow = hlo.follow(compiled.as_text() or "", used, elements)
+    flow = follow(compiled.as_text() or "", used, elements, UPKEEP_SCOPE)
     # pmap's args_info does not tell what is donated.
     buffers = [b._replace(donated=True) if flow.reused & set(b.leaves) else b for b in buffers]
-    results = [_kind(x) for x in jax.tree.leaves(lowered.out_info, _is_buffer) if _is_buffer(x)]
+    returned = lowered.out_tree.unflatten(range(lowered.out_tree.num_leaves))
+    results = [_kind(x) for x in jax.tree.leaves(returned, _is_buffer) if _is_buffer(x)]
     faults = []
     for buffer in buffers:
         donors = sum(other.donated and other.kind == buffer.kind for other in buffers)
@@ -114,20 +115,34 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
 
 def _lower(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if callable(function) and hasattr(function, "lower"):
-        with warnings.catch_warnings():  # The assertion says so, and names the buffer.
+        with warnings.catch_warnings():  # Our own message says more than this warning.
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             lowered = function.lower(*args, **kwargs)
         lowered = getattr(lowered, "lowered", lowered)  # `nnx.jit` wraps JAX's own.
-        if hasattr(lowered, "out_info"):
+        if hasattr(lowered, "out_tree"):
             return lowered
     raise TypeError(
         f"jitted_function must be the result of jax.jit, got a {type(function).__name__}. Pass "
-        "jax.jit(step, donate_argnums=...) itself, without a wrapper, and then its arguments."
+        "jax.jit(step, donate_argnums=...) itself, without a wrapper, and then its arguments. "
+        "nnx.jit serves only if your version of Flax gives it a lower method."
     )
 
 
+def _used(compiled: Any, args_info: PyTree) -> list[int]:
+    """Returns the numbers of the leaves that are parameters of the program.
+
+    `jit` drops an unused argument, which then has no sharding.
+    """
+    structure: Any = jax.tree.structure(args_info)
+    try:
+        shardings = structure.flatten_up_to(compiled.input_shardings)
+    except (AttributeError, NotImplementedError):  # An older `pmap` has none, and drops nothing.
+        return list(range(structure.num_leaves))
+    return [number for number, sharding in enumerate(shardings) if sharding is not None]
+
+
 def _names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[str]:
-    """Where each buffer is among the arguments, in the order of their leaves."""
+    """Yields a name such as "state['replay']" for each buffer, in the order of the leaves."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -145,7 +160,7 @@ def _is_buffer(node: Any) -> bool:
 
 
 def _kind(buffer: Buffer) -> Any:
-    """What no verb changes, by which to recognize an argument among the results."""
+    """Returns the settings that no verb changes, which match a result to an argument."""
     return buffer._config.schema, buffer._config.streams
 
 
@@ -174,15 +189,12 @@ def _arrays(buffer: Buffer, first: int) -> Iterator[tuple[int, _Array]]:
             yield number, _Array(role, leaf.shape, leaf.dtype, elements)
 
 
-def _is_upkeep(copy: hlo.Copy, buffer: _Argument) -> bool:
-    """Whether this is a sampler's rare rebuilding: an uncounted loop over its index alone."""
-    index = {number for number, array in buffer.arrays.items() if array.role == _INDEX}
-    return any(not loop.counted and loop.carries <= index for loop in copy.loops)
+def _fault(buffer: _Argument, flow: Flow, surplus: int) -> str | None:
+    """Returns what is wrong with this buffer's use, if anything.
 
-
-def _fault(buffer: _Argument, flow: hlo.Flow, surplus: int) -> str | None:
-    """`surplus` is how many more buffers of this kind are returned than donated."""
-    copies = [c for c in flow.copies if c.array in buffer.arrays and not _is_upkeep(c, buffer)]
+    `surplus` is how many more buffers of its kind are returned than donated.
+    """
+    copies = [c for c in flow.copies if c.array in buffer.arrays and not c.site.in_upkeep]
     copied = [buffer.arrays[number] for number in sorted({copy.array for copy in copies})]
     size = format_bytes(sum(array.bytes for array in copied or buffer.arrays.values()))
     subject = f"The buffer in `{buffer.name}`"
@@ -192,7 +204,7 @@ def _fault(buffer: _Argument, flow: hlo.Flow, surplus: int) -> str | None:
         return f"{subject} ({size}) is donated but not returned. {_RETURN}"
     if not copied:
         return None
-    where = "inside a loop" if any(copy.loops for copy in copies) else "inside the function"
+    where = "inside a loop" if any(copy.site.in_loop for copy in copies) else "inside the function"
     listed = "".join(
         f"  {a.dtype}{list(a.shape)} of {a.role}, {format_bytes(a.bytes)}\n" for a in copied
     )
