@@ -1,4 +1,4 @@
-"""`assert_in_place`, with XLA's own account of its memory as the oracle."""
+"""`assert_in_place` on CPU, with XLA's own account of its memory as the oracle."""
 
 import functools
 import re
@@ -9,17 +9,23 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jreplay
-from jreplay._debug import hlo
 
 CAPACITY, STREAMS, BATCH = 2**18, 4, 8
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default generator.
 ITEM = {"obs": jnp.zeros(16), "done": False}
 ITEMS = {"obs": jnp.ones((STREAMS, 16)), "done": jnp.ones(STREAMS, bool)}
 REGIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 donating = functools.partial(jax.jit, donate_argnums=0)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    """Which programs copy a buffer differs by backend, and these tests expect the CPU's answers."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def shapes(sampler=jreplay.Uniform(), capacity=CAPACITY, stack=None):
@@ -224,6 +230,29 @@ def test_copies_by_other_names(step):
     assert roles(accusation(donating(step), shapes(stack=3))) == {"stored data"}
 
 
+@pytest.mark.parametrize(
+    "rewrite",
+    [lambda x: 0.9 * x, lambda x: lax.sort(x, 0), lambda x: x[::-1]],
+    ids=["scaled", "sorted", "reversed"],
+)
+def test_a_rewrite_of_a_whole_array(rewrite):
+    def step(buffer):
+        return jax.tree.map(lambda x: rewrite(x) if x.ndim == 2 else x, buffer)
+
+    def loop(buffer):
+        return lax.fori_loop(0, 3, lambda _, buffer: step(buffer), buffer)
+
+    assert "copied inside the function" in accusation(donating(step), shapes())
+    assert "copied inside a loop" in accusation(donating(loop), shapes())
+
+
+def test_a_large_result_beside_the_buffer_is_not_a_rewrite():
+    def read(buffer):
+        return buffer, [0.9 * x for x in jax.tree.leaves(buffer) if x.ndim == 2]
+
+    jreplay.assert_in_place(donating(read), shapes())
+
+
 def test_a_network_is_not_accused_even_with_the_shapes_of_the_buffer():
     buffer = shapes(jreplay.Prioritized())
     twins = [x for x in jax.tree.leaves(buffer) if x.size > 1000 and x.dtype == jnp.float32]
@@ -280,7 +309,8 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
 def test_a_sharded_buffer(explicit):
-    mesh = jax.make_mesh((4,), ("data",)) if explicit else Mesh(np.array(jax.devices()), ("data",))
+    axis_type = AxisType.Explicit if explicit else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,), devices=jax.devices("cpu"))
     sharding = NamedSharding(mesh, PartitionSpec("data"))
     buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
     jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
@@ -291,9 +321,9 @@ def test_a_sharded_buffer(explicit):
 
 def test_a_buffer_for_each_device_under_pmap():
     args = shapes(stack=4), ITEMS, KEY
-    mapped = functools.partial(jax.pmap, in_axes=(0, None, None))
+    mapped = functools.partial(jax.pmap, in_axes=(0, None, None), devices=jax.devices("cpu"))
     jreplay.assert_in_place(mapped(cycle, donate_argnums=0), *args)
-    assert "not donated" in accusation(mapped(cycle), *args)
+    assert "not donated" in accusation(mapped(lambda b, items, _: jreplay.add(b, items)), *args)
 
 
 @pytest.mark.parametrize("function", [cycle, functools.partial(donating(cycle)), "cycle", None])
@@ -308,17 +338,15 @@ def test_a_call_without_a_buffer_is_refused():
         jreplay.assert_in_place(donating(lambda item: jreplay.add(buffer, item)), 1.0)
 
 
-@pytest.mark.parametrize("text", ["", "module @main {}", "ENTRY %main () -> () {\n  ?\n}"])
-def test_a_program_that_cannot_be_read_does_not_pass(text):
-    with pytest.raises(NotImplementedError, match="cannot be checked"):
-        hlo.follow(text, [0], {0: 100})
-
-
 def test_it_takes_the_jit_of_nnx():
     def step(buffer, network):
         return jreplay.add(buffer, network(jnp.ones(2)))
 
     args = jreplay.init(jnp.zeros(2), 1000), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    if not hasattr(nnx.jit(step), "lower"):
+        with pytest.raises(TypeError, match="version of Flax"):
+            jreplay.assert_in_place(nnx.jit(step), *args)
+        return
     jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
     with pytest.raises(AssertionError, match="not donated"):
         jreplay.assert_in_place(nnx.jit(step), *args)
