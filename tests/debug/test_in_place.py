@@ -41,9 +41,11 @@ def cycle(buffer, items, key):
     return jreplay.update(buffer, batch.id, batch.data["obs"].sum(1) * batch.weight)
 
 
-def sample_then_add(buffer, items, key):
-    batch = jreplay.sample(buffer, key, BATCH)
-    return jreplay.add(buffer, items), batch.data
+def read_the_old_buffer(old, items, key, field="obs"):
+    """The new buffer says where to read the old one, so no compiler can do without a copy."""
+    new = jreplay.add(old, items)
+    seed = jreplay.sample(new, key, BATCH).data[field].sum().astype(int)
+    return new, jreplay.sample(old, jax.random.key(seed, impl="rbg"), BATCH).data[field]
 
 
 def scanned(step):
@@ -139,22 +141,34 @@ def test_a_forgotten_result():
 
 
 def test_sample_then_add_and_both_remedies():
+    def sample_then_add(buffer, items, key):
+        batch = jreplay.sample(buffer, key, BATCH)
+        return jreplay.add(buffer, items), batch.data
+
     def add_then_sample(buffer, items, key):
         buffer = jreplay.add(buffer, items)
         return buffer, jreplay.sample(buffer, key, BATCH).data
 
     args = shapes(), ITEMS, KEY
     step = donating(scanned(sample_then_add))
-    message = accusation(step, *args)
-    assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied inside a loop" in message
-    assert all(word in message for word in ("Write first", "mask=", *REGIONS))
-    assert temporaries(step, *args) > CAPACITY * 64
+    if temporaries(step, *args) < CAPACITY:  # Newer compilers run the read first by themselves.
+        jreplay.assert_in_place(step, *args)
+    else:
+        assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied" in accusation(step, *args)
     for cured in (
         donating(scanned(add_then_sample)),
         donating(scanned(sample_then_add), compiler_options=REGIONS),
     ):
         jreplay.assert_in_place(cured, *args)
         assert temporaries(cured, *args) < CAPACITY
+
+
+def test_a_read_of_the_old_buffer():
+    step, args = donating(scanned(read_the_old_buffer)), (shapes(), ITEMS, KEY)
+    message = accusation(step, *args)
+    assert f"{CAPACITY * 64 / 1e6:.1f} MB of it is copied inside a loop" in message
+    assert all(word in message for word in ("Write first", "mask=", "only the newest", *REGIONS))
+    assert temporaries(step, *args) > CAPACITY * 64
 
 
 def test_a_write_in_cond_under_vmap_and_its_remedy():
@@ -173,8 +187,8 @@ def test_a_write_in_cond_under_vmap_and_its_remedy():
 def test_a_copy_deep_in_loops_and_branches():
     def step(buffer, turns):
         def inner(_, carry):
-            buffer, batch = sample_then_add(carry[0], ITEMS, jax.random.key(carry[1]))
-            return buffer, carry[1] + batch["obs"].sum().astype(int)
+            buffer, obs = read_the_old_buffer(carry[0], ITEMS, KEY)
+            return buffer, carry[1] + obs.sum().astype(int)
 
         def outer(carry, turns):
             loop = functools.partial(lax.fori_loop, 0, turns, inner)
@@ -186,11 +200,8 @@ def test_a_copy_deep_in_loops_and_branches():
 
 
 def test_a_copy_of_one_small_column():
-    def step(buffer, key):
-        done = jreplay.sample(buffer, key, BATCH).data["done"]
-        return jreplay.add(buffer, ITEMS), done
-
-    message = accusation(donating(step), shapes(), KEY)
+    step = donating(functools.partial(read_the_old_buffer, field="done"))
+    message = accusation(step, shapes(), ITEMS, KEY)
     assert f"{CAPACITY / 1e3:.1f} kB of it is copied" in message
     assert "float32" not in message
 
@@ -291,7 +302,7 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
         batch = jreplay.sample(expert, KEY, size)
         good = jreplay.add(state["good"], batch.data)
         if careless:
-            other, data = sample_then_add(state["other"], ITEMS, KEY)
+            other, data = read_the_old_buffer(state["other"], ITEMS, KEY)
         else:
             other, data = jreplay.add(state["other"], ITEMS), None
         return {"good": good, "other": other, "count": state["count"] + 1}, data
@@ -314,7 +325,7 @@ def test_a_sharded_buffer(explicit):
     sharding = NamedSharding(mesh, PartitionSpec("data"))
     buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
     jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
-    assert "stored data" in roles(accusation(donating(sample_then_add), buffer, ITEMS, KEY))
+    assert "stored data" in roles(accusation(donating(read_the_old_buffer), buffer, ITEMS, KEY))
     gathering = donating(lambda b: b, out_shardings=NamedSharding(mesh, PartitionSpec()))
     assert "another sharding" in accusation(gathering, buffer)
 
