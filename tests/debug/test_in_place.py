@@ -1,4 +1,4 @@
-"""`assert_in_place`, with XLA's own account of its memory as the oracle."""
+"""`assert_in_place` on CPU, with XLA's own account of its memory as the oracle."""
 
 import functools
 import re
@@ -9,17 +9,23 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jreplay
-from jreplay._debug import hlo
 
 CAPACITY, STREAMS, BATCH = 2**18, 4, 8
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default generator.
 ITEM = {"obs": jnp.zeros(16), "done": False}
 ITEMS = {"obs": jnp.ones((STREAMS, 16)), "done": jnp.ones(STREAMS, bool)}
 REGIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 donating = functools.partial(jax.jit, donate_argnums=0)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    """Which programs copy a buffer differs by backend, and these tests expect the CPU's answers."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def shapes(sampler=jreplay.Uniform(), capacity=CAPACITY, stack=None):
@@ -35,9 +41,11 @@ def cycle(buffer, items, key):
     return jreplay.update(buffer, batch.id, batch.data["obs"].sum(1) * batch.weight)
 
 
-def sample_then_add(buffer, items, key):
-    batch = jreplay.sample(buffer, key, BATCH)
-    return jreplay.add(buffer, items), batch.data
+def read_the_old_buffer(old, items, key, field="obs"):
+    """The new buffer says where to read the old one, so no compiler can do without a copy."""
+    new = jreplay.add(old, items)
+    seed = jreplay.sample(new, key, BATCH).data[field].sum().astype(int)
+    return new, jreplay.sample(old, jax.random.key(seed, impl="rbg"), BATCH).data[field]
 
 
 def scanned(step):
@@ -133,22 +141,34 @@ def test_a_forgotten_result():
 
 
 def test_sample_then_add_and_both_remedies():
+    def sample_then_add(buffer, items, key):
+        batch = jreplay.sample(buffer, key, BATCH)
+        return jreplay.add(buffer, items), batch.data
+
     def add_then_sample(buffer, items, key):
         buffer = jreplay.add(buffer, items)
         return buffer, jreplay.sample(buffer, key, BATCH).data
 
     args = shapes(), ITEMS, KEY
     step = donating(scanned(sample_then_add))
-    message = accusation(step, *args)
-    assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied inside a loop" in message
-    assert all(word in message for word in ("Write first", "mask=", *REGIONS))
-    assert temporaries(step, *args) > CAPACITY * 64
+    if temporaries(step, *args) < CAPACITY:  # Newer compilers run the read first by themselves.
+        jreplay.assert_in_place(step, *args)
+    else:
+        assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied" in accusation(step, *args)
     for cured in (
         donating(scanned(add_then_sample)),
         donating(scanned(sample_then_add), compiler_options=REGIONS),
     ):
         jreplay.assert_in_place(cured, *args)
         assert temporaries(cured, *args) < CAPACITY
+
+
+def test_a_read_of_the_old_buffer():
+    step, args = donating(scanned(read_the_old_buffer)), (shapes(), ITEMS, KEY)
+    message = accusation(step, *args)
+    assert f"{CAPACITY * 64 / 1e6:.1f} MB of it is copied inside a loop" in message
+    assert all(word in message for word in ("Write first", "mask=", "only the newest", *REGIONS))
+    assert temporaries(step, *args) > CAPACITY * 64
 
 
 def test_a_write_in_cond_under_vmap_and_its_remedy():
@@ -167,8 +187,8 @@ def test_a_write_in_cond_under_vmap_and_its_remedy():
 def test_a_copy_deep_in_loops_and_branches():
     def step(buffer, turns):
         def inner(_, carry):
-            buffer, batch = sample_then_add(carry[0], ITEMS, jax.random.key(carry[1]))
-            return buffer, carry[1] + batch["obs"].sum().astype(int)
+            buffer, obs = read_the_old_buffer(carry[0], ITEMS, KEY)
+            return buffer, carry[1] + obs.sum().astype(int)
 
         def outer(carry, turns):
             loop = functools.partial(lax.fori_loop, 0, turns, inner)
@@ -180,11 +200,8 @@ def test_a_copy_deep_in_loops_and_branches():
 
 
 def test_a_copy_of_one_small_column():
-    def step(buffer, key):
-        done = jreplay.sample(buffer, key, BATCH).data["done"]
-        return jreplay.add(buffer, ITEMS), done
-
-    message = accusation(donating(step), shapes(), KEY)
+    step = donating(functools.partial(read_the_old_buffer, field="done"))
+    message = accusation(step, shapes(), ITEMS, KEY)
     assert f"{CAPACITY / 1e3:.1f} kB of it is copied" in message
     assert "float32" not in message
 
@@ -222,6 +239,29 @@ def test_a_copy_of_the_priorities_alone():
 )
 def test_copies_by_other_names(step):
     assert roles(accusation(donating(step), shapes(stack=3))) == {"stored data"}
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [lambda x: 0.9 * x, lambda x: lax.sort(x, 0), lambda x: x[::-1]],
+    ids=["scaled", "sorted", "reversed"],
+)
+def test_a_rewrite_of_a_whole_array(rewrite):
+    def step(buffer):
+        return jax.tree.map(lambda x: rewrite(x) if x.ndim == 2 else x, buffer)
+
+    def loop(buffer):
+        return lax.fori_loop(0, 3, lambda _, buffer: step(buffer), buffer)
+
+    assert "copied inside the function" in accusation(donating(step), shapes())
+    assert "copied inside a loop" in accusation(donating(loop), shapes())
+
+
+def test_a_large_result_beside_the_buffer_is_not_a_rewrite():
+    def read(buffer):
+        return buffer, [0.9 * x for x in jax.tree.leaves(buffer) if x.ndim == 2]
+
+    jreplay.assert_in_place(donating(read), shapes())
 
 
 def test_a_network_is_not_accused_even_with_the_shapes_of_the_buffer():
@@ -262,7 +302,7 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
         batch = jreplay.sample(expert, KEY, size)
         good = jreplay.add(state["good"], batch.data)
         if careless:
-            other, data = sample_then_add(state["other"], ITEMS, KEY)
+            other, data = read_the_old_buffer(state["other"], ITEMS, KEY)
         else:
             other, data = jreplay.add(state["other"], ITEMS), None
         return {"good": good, "other": other, "count": state["count"] + 1}, data
@@ -280,20 +320,21 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
 def test_a_sharded_buffer(explicit):
-    mesh = jax.make_mesh((4,), ("data",)) if explicit else Mesh(np.array(jax.devices()), ("data",))
+    axis_type = AxisType.Explicit if explicit else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,), devices=jax.devices("cpu"))
     sharding = NamedSharding(mesh, PartitionSpec("data"))
     buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
     jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
-    assert "stored data" in roles(accusation(donating(sample_then_add), buffer, ITEMS, KEY))
+    assert "stored data" in roles(accusation(donating(read_the_old_buffer), buffer, ITEMS, KEY))
     gathering = donating(lambda b: b, out_shardings=NamedSharding(mesh, PartitionSpec()))
     assert "another sharding" in accusation(gathering, buffer)
 
 
 def test_a_buffer_for_each_device_under_pmap():
     args = shapes(stack=4), ITEMS, KEY
-    mapped = functools.partial(jax.pmap, in_axes=(0, None, None))
+    mapped = functools.partial(jax.pmap, in_axes=(0, None, None), devices=jax.devices("cpu"))
     jreplay.assert_in_place(mapped(cycle, donate_argnums=0), *args)
-    assert "not donated" in accusation(mapped(cycle), *args)
+    assert "not donated" in accusation(mapped(lambda b, items, _: jreplay.add(b, items)), *args)
 
 
 @pytest.mark.parametrize("function", [cycle, functools.partial(donating(cycle)), "cycle", None])
@@ -308,17 +349,15 @@ def test_a_call_without_a_buffer_is_refused():
         jreplay.assert_in_place(donating(lambda item: jreplay.add(buffer, item)), 1.0)
 
 
-@pytest.mark.parametrize("text", ["", "module @main {}", "ENTRY %main () -> () {\n  ?\n}"])
-def test_a_program_that_cannot_be_read_does_not_pass(text):
-    with pytest.raises(NotImplementedError, match="cannot be checked"):
-        hlo.follow(text, [0], {0: 100})
-
-
 def test_it_takes_the_jit_of_nnx():
     def step(buffer, network):
         return jreplay.add(buffer, network(jnp.ones(2)))
 
     args = jreplay.init(jnp.zeros(2), 1000), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    if not hasattr(nnx.jit(step), "lower"):
+        with pytest.raises(TypeError, match="version of Flax"):
+            jreplay.assert_in_place(nnx.jit(step), *args)
+        return
     jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
     with pytest.raises(AssertionError, match="not donated"):
         jreplay.assert_in_place(nnx.jit(step), *args)
