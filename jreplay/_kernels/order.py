@@ -23,7 +23,7 @@ from jreplay._kernels.indexing import NOWHERE, iota, put, running_sum, take
 from jreplay._kernels.search import bisect
 
 UPKEEP_SCOPE = "jreplay_merge"
-"""Names the merges in a compiled program. They rewrite a long array by design."""
+"""Names the merges of full logs in a compiled program. They rewrite a long array by design."""
 _ABSENT = NOWHERE
 """The key of a position that is not in the order. It sorts last, and pads every level."""
 _CHUNK = 256
@@ -102,7 +102,6 @@ def _running_sums(steps: jax.Array, *, inclusive: bool) -> jax.Array:
     return sums + (running_sum(totals) - totals)[:, None]
 
 
-@jax.named_scope(UPKEEP_SCOPE)
 def _merge(level: Run, edits: Log, index: jax.Array) -> Run:
     """Applies edits, each of which sorts after `index` entries, in time linear in the level."""
     real = edits.sign != 0

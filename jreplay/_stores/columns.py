@@ -1,6 +1,7 @@
 """Rows of a pytree, one array per leaf."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -31,6 +32,13 @@ def _decode(stored: jax.Array, field: Field) -> jax.Array:
     if _is_narrow_float(field.dtype):
         return lax.bitcast_convert_type(stored, field.dtype)
     return stored
+
+
+def rearranged(change: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+    """Slices or transposes a leaf bit for bit. XLA:CPU can alter the NaNs of narrow floats."""
+    if not _is_narrow_float(leaf.dtype):
+        return change(leaf)
+    return lax.bitcast_convert_type(change(_encode(leaf)), leaf.dtype)
 
 
 def _encoded(field: Field) -> jax.ShapeDtypeStruct:

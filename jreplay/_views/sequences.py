@@ -17,6 +17,7 @@ from jreplay._kernels import (
     take,
 )
 from jreplay._stores.base import Store
+from jreplay._stores.columns import rearranged
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack
 
@@ -81,7 +82,7 @@ class Sequences(EpisodeView):
             inside &= distance <= first_true(~has(marks[:, self.burn_in : -1], STEP))[:, None]
 
         def steps(rows: PyTree) -> PyTree:
-            return jax.tree.map(lambda leaf: leaf[:, :-1], rows)
+            return jax.tree.map(lambda leaf: rearranged(lambda x: x[:, :-1], leaf), rows)
 
         # A final observation's row has no step, and holds zeros in every other column.
         row, marks = (
@@ -101,7 +102,9 @@ class Sequences(EpisodeView):
             mask=has(marks, STEP),
             extras=extras,
         )
-        return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, self._batch_axis), sequence)
+        if not self.time_major:
+            return sequence
+        return jax.tree.map(lambda leaf: rearranged(lambda x: x.swapaxes(0, 1), leaf), sequence)
 
 
 def sequence_priority(
