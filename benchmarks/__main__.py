@@ -1,4 +1,7 @@
-"""Times jreplay beside its peers on JAX's default device. A peer that is missing is skipped."""
+"""Times jreplay beside its peers on JAX's default device, and compiles for devices that are absent.
+
+A peer or a compiler that is not installed is skipped.
+"""
 
 import argparse
 import json
@@ -26,7 +29,8 @@ def main(arguments=None):
     print(report.table([results["setting"]]))
     for name in args.only:
         results[name] = list(tqdm(SUITES[name](effort), name, leave=False, unit="case"))
-        print(f"\n{SUITES[name].__doc__}\n\n{report.table(results[name])}", flush=True)
+        table = report.table(results[name]) if results[name] else "Skipped: a package is missing."
+        print(f"\n{SUITES[name].__doc__}\n\n{table}", flush=True)
         (args.out / "result.json").write_text(json.dumps(results, indent=2) + "\n")
     if "scaling" in results:
         report.plot_scaling([results], args.out / "scaling.png")

@@ -4,6 +4,9 @@ A contender is a function `(case) -> (full state, cycle)`, where
 `cycle(state, step, key) -> (state, errors)`.
 """
 
+import functools
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 
@@ -65,10 +68,9 @@ def with_jreplay(case):
     return filled(case, empty_buffer(case), extend), cycle
 
 
-def _flashbax_buffer(case):
+def _flashbax_buffer(case, device):
     import flashbax as fbx
 
-    device = jax.default_backend()
     options = {"priority_exponent": ALPHA, "device": device} if case.weighted else {}
     if case.view == "items":
         make = fbx.make_prioritised_item_buffer if case.weighted else fbx.make_item_buffer
@@ -100,8 +102,8 @@ def stacked_transition(window):
     }
 
 
-def with_flashbax(case):
-    buffer = _flashbax_buffer(case)
+def with_flashbax(case, device=None):
+    buffer = _flashbax_buffer(case, device or jax.default_backend())
 
     def stored(step):  # Its episodic buffers take the next observation from the next step.
         return {k: v for k, v in step.items() if k != "next_obs" or case.view == "items"}
@@ -126,6 +128,14 @@ def with_flashbax(case):
         return buffer.set_priorities(state, batch.indices, error), error
 
     return filled(case, buffer.init(stored(example_of(case))), extend), cycle
+
+
+def contenders_on(device=None):
+    """Returns the contenders by name. flashbax is left out if it is not installed."""
+    found = {"jreplay": with_jreplay}
+    if importlib.util.find_spec("flashbax"):
+        found["flashbax"] = functools.partial(with_flashbax, device=device)
+    return found | {"floor": without_sampler}
 
 
 def without_sampler(case):

@@ -11,22 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jreplay
-from benchmarks.contenders import empty_buffer, with_flashbax, with_jreplay, without_sampler
+from benchmarks import compiling, devices
+from benchmarks.contenders import contenders_on, empty_buffer, with_jreplay
 from benchmarks.from_python import Looped, with_cpprb, with_memory
 from benchmarks.timing import Compiled, race
-from benchmarks.workload import Case, example_of, random_steps
-
-ITEMS = [Case("items", "prioritized", 2**20, *shape) for shape in [(1, 32), (16, 256), (128, 1024)]]
-# Each case, and how many times as fast as flashbax it should be.
-TARGETS = {
-    **dict(zip(ITEMS, (1.4, 1.5, 1.6), strict=True)),
-    Case("items", "prioritized", 2**17, 16, 256, buffers=8): 1.5,
-    Case("transitions", "prioritized", 2**20, 16, 256): 1.6,
-    Case("items", "uniform", 2**20, 16, 256): 1.0,
-    Case("transitions", "uniform", 2**20, 16, 256): 1.0,
-    Case("frames", "prioritized", 2**17, 8, 32): 1.0,
-    Case("sequences", "prioritized", 2**20, 16, 64): 1.0,
-}
+from benchmarks.training import SAMPLERS, dqn_training
+from benchmarks.workload import CASES, ITEMS, LARGE_CASES, Case, example_of, random_steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +45,7 @@ def _micro(timing):
 
 
 def _beside_flashbax(case, effort):
-    contenders = {"jreplay": with_jreplay, "flashbax": with_flashbax, "floor": without_sampler}
-    if not _has("flashbax"):
-        del contenders["flashbax"]
-    runners = {name: Compiled(c, case, effort.cycles(case)) for name, c in contenders.items()}
+    runners = {name: Compiled(c, case, effort.cycles(case)) for name, c in contenders_on().items()}
     timings = race(runners, effort.rounds)
     row = {f"{name} µs": _micro(timing) for name, timing in timings.items()}
     if "flashbax" in timings:
@@ -68,13 +55,11 @@ def _beside_flashbax(case, effort):
 
 def cycle(effort):
     """The compiled cycle beside flashbax's and the floor."""
-    for case, target in TARGETS.items():
+    for case in CASES if jax.default_backend() == "cpu" else CASES + LARGE_CASES:
         row, runners = _beside_flashbax(effort.sized(case), effort)
         del runners["floor"]
-        compiling = {
-            f"{name} compile s": round(r.compile_seconds, 2) for name, r in runners.items()
-        }
-        yield {"case": str(effort.sized(case)), **row, "target": target, **compiling}
+        seconds = {f"{name} compile s": round(r.compile_seconds, 2) for name, r in runners.items()}
+        yield {"case": str(effort.sized(case)), **row, **seconds}
 
 
 def samplers(effort):
@@ -90,7 +75,6 @@ def samplers(effort):
                 "case": str(cases[other]),
                 "µs": _micro(timings[other]),
                 "beside": plain,
-                "its µs": _micro(timings[plain]),
                 "times as long": round(timings[other]["ratio"], 2),
             }
 
@@ -151,4 +135,52 @@ def bookkeeping(effort):
         yield row
 
 
-SUITES = {s.__name__: s for s in (cycle, samplers, scaling, python, extend, bookkeeping)}
+def training(effort):
+    """One whole training step of examples/dqn.py, with its environments and its network."""
+    if not _has("gymnax"):
+        return
+    for sampler in SAMPLERS:
+        start, train = dqn_training(sampler)
+        carry, turns, seconds = start(), np.arange(max(500 // effort.shrink, 2)), []
+        train = jax.jit(train, donate_argnums=0)
+        for _ in range(effort.rounds // 2 + 2):
+            began = time.perf_counter()
+            carry, _ = jax.block_until_ready(train(carry, turns))
+            seconds.append((time.perf_counter() - began) / len(turns))
+        yield {"sampler": sampler, "µs": round(statistics.median(seconds[1:]) * 1e6, 1)}
+
+
+def _compiled_for(platform, effort):
+    if not devices.has_compiler(platform):
+        return
+    others = [dataclasses.replace(ITEMS[1], sampler=name) for name in ("distinct", "ranked")]
+    atari = Case("frames", "prioritized", 2**20, 8, 32)
+    on_a_tpu = [dataclasses.replace(ITEMS[1], capacity=2**22), atari] if platform == "tpu" else []
+    for case in map(effort.sized, CASES + LARGE_CASES + others + on_a_tpu):
+        for name, contender in contenders_on(platform).items():
+            if name == "jreplay" or case.sampler in ("uniform", "prioritized"):
+                cost = compiling.cost_of_cycle(platform, contender, case)
+                yield {"case": str(case), "contender": name, **cost.row()}
+    for sampler in SAMPLERS if _has("gymnax") else ():
+        cost = compiling.cost_of_training(platform, *dqn_training(sampler))
+        yield {
+            "case": f"a step of examples/dqn.py, {sampler}",
+            "contender": "jreplay",
+            **cost.row(),
+        }
+
+
+def h100(effort):
+    """One cycle compiled for an H100, and not run. It needs the extra compile-gpu."""
+    return _compiled_for("gpu", effort)
+
+
+def tpu(effort):
+    """One cycle compiled for a TPU v5e, and not run. It needs the extra compile-tpu."""
+    return _compiled_for("tpu", effort)
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (cycle, samplers, scaling, training, python, extend, bookkeeping, h100, tpu)
+}

@@ -38,6 +38,23 @@ class Case:
         return self.sampler in ("prioritized", "ranked")
 
 
+ITEMS = [Case("items", "prioritized", 2**20, *shape) for shape in [(1, 32), (16, 256), (128, 1024)]]
+CASES = [
+    *ITEMS,
+    Case("items", "prioritized", 2**17, 16, 256, buffers=8),
+    Case("transitions", "prioritized", 2**20, 16, 256),
+    Case("items", "uniform", 2**20, 16, 256),
+    Case("transitions", "uniform", 2**20, 16, 256),
+    Case("frames", "prioritized", 2**17, 8, 32),
+    Case("sequences", "prioritized", 2**20, 16, 64),
+]
+# Sizes that only an accelerator runs: a sweep over seeds, and a simulator with thousands of copies.
+LARGE_CASES = [
+    Case("items", "prioritized", 2**17, 16, 256, buffers=128),
+    Case("items", "prioritized", 2**24, 4096, 8192),
+]
+
+
 def random_steps(case, rng, *time):
     """NumPy columns `[*time, streams, ...]`. About one step in 100 ends an episode."""
     lead = (*time, case.streams)

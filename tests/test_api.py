@@ -33,6 +33,9 @@ def surface():
             yield f"{name}: {', '.join(fields) or 'opaque'}"
         else:
             yield name + signature(value)
+    for name, _ in inspect.getmembers(jreplay.Buffer, lambda x: isinstance(x, property)):
+        if not name.startswith("_"):
+            yield f"jreplay.Buffer.{name}"
     for name, method in inspect.getmembers(jreplay.Memory, inspect.isroutine):
         if not name.startswith("_"):
             yield f"jreplay.Memory.{name}{signature(method)}"

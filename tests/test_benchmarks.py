@@ -17,7 +17,8 @@ from benchmarks.workload import N_STEP, STACK, Case, random_steps
 
 @pytest.mark.filterwarnings("ignore:::flashbax")
 def test_a_tiny_run_writes_its_tables(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(suites, "TARGETS", {suites.ITEMS[1]: 1.5})
+    monkeypatch.setattr(suites, "CASES", [suites.ITEMS[1]])
+    monkeypatch.setattr(suites, "LARGE_CASES", [])
     main(["--tiny", "--only", "cycle", "bookkeeping", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "result.json").read_text())
     (row,) = results["cycle"]

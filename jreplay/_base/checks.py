@@ -63,6 +63,13 @@ def real_number(
     return number.astype(dtype)
 
 
+def setting(name: str, value: Any, base: type, choices: str) -> None:
+    """Accepts an instance of a subclass of `base`, which itself serves only for annotations."""
+    if value is base or type(value) is base:
+        raise TypeError(f"{name} must be {choices}. {base.__name__} is only for annotations.")
+    instance(name, value, base, choices)
+
+
 def switch(name: str, value: Any) -> bool:
     """Accepts a static bool."""
     if not isinstance(value, bool | np.bool_):

@@ -191,19 +191,19 @@ def check_buffer(buffer: Any) -> Config:
 
 def check_sampler(sampler: Any) -> Sampler:
     """Accepts a sampler with settings in range."""
-    checks.instance("sampler", sampler, Sampler, "Uniform(), Prioritized() or Ranked()")
+    checks.setting("sampler", sampler, Sampler, "Uniform(), Prioritized() or Ranked()")
     return sampler._checked()
 
 
 def check_view(view: Any) -> View:
     """Accepts a view with settings in range."""
-    checks.instance("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
+    checks.setting("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
     return view._checked()
 
 
 def check_when_full(when_full: Any) -> WhenFull:
     """Accepts an eviction rule."""
-    checks.instance("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
+    checks.setting("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
     return when_full._checked()
 
 

@@ -1,6 +1,7 @@
 """NNX and Linen networks as pure functions of their variables."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import jax
@@ -71,10 +72,10 @@ def take_apart(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]
 
 
 def _take_apart_nnx(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]:
-    # NNX can fail to import beside a new release of JAX, which should not stop users of Linen.
-    from flax import nnx
-
-    if not isinstance(network, nnx.Module):
+    # Whoever has an NNX module has imported NNX. It can fail to import beside a new release of
+    # JAX, and that should not stop users of Linen.
+    nnx: Any = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(network, nnx.Module):
         raise TypeError(f"network must be a Flax NNX or Linen module, got {network!r}.")
     if variables is not None:
         raise ValueError("variables is for Linen: an NNX network holds its own. Leave it out.")

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._kernels import cpu
+from jreplay._compat import versions
+from jreplay._kernels import Layout, platforms
 
 CAPACITY = 2**18
 VIEWS = {
@@ -21,6 +22,12 @@ SAMPLERS = {
     "prioritized": jreplay.Prioritized(),
     "ranked": jreplay.Ranked(),
 }
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def steps(*lead):
@@ -113,24 +120,21 @@ def test_lowering_for_accelerators_needs_no_host(view, sampler):
 
 
 @pytest.mark.parametrize("view", ["transitions", "sequences"])
-def test_the_accelerator_path_gives_the_results_of_the_cpu_path(view, monkeypatch):
-    def run():
-        jax.clear_caches()
+def test_in_one_layout_the_kernels_of_a_gpu_give_the_results_of_a_cpu(view, monkeypatch):
+    def run(platform):
         function, _ = loop(VIEWS[view], jreplay.Prioritized(), batch_size=73)
         rng = np.random.default_rng(0)
         items = steps(400, 4).replace(
             obs=rng.integers(9, size=(400, 4, 8)).astype(np.float32),
             terminated=rng.random((400, 4)) < 0.1,
         )
-        buffer = jreplay.init(
-            steps(), 1000, streams=4, view=VIEWS[view], sampler=jreplay.Prioritized()
-        )
-        return function(
-            buffer, (items, np.ones((400, 4), bool), jax.random.split(jax.random.key(0), 400))
-        )
+        # A field with the platform's name keeps JAX from reusing the other platform's trace.
+        items, example = (x.replace(extras={platform: None}) for x in (items, steps()))
+        inputs = items, np.ones((400, 4), bool), jax.random.split(jax.random.key(0), 400)
+        with platforms.forced(platform):
+            options = {"streams": 4, "view": VIEWS[view], "sampler": jreplay.Prioritized()}
+            return jax.tree.leaves(function(jreplay.init(example, 1000, **options), inputs))
 
-    monkeypatch.setattr(cpu, "_IS_NEW", True)
-    tuned = run()
-    monkeypatch.setattr(cpu, "_on_cpu", lambda tuned, plain, *args: plain(*args))
-    jax.tree.map(np.testing.assert_array_equal, tuned, run())
-    jax.clear_caches()
+    monkeypatch.setattr(versions, "CPU_FUSES_LOOPS", True)
+    monkeypatch.setattr(Layout, "of", lambda device: Layout.CPU)
+    jax.tree.map(np.testing.assert_array_equal, run("cpu"), run("gpu"))

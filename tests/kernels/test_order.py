@@ -6,23 +6,24 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._kernels.indexing import NOWHERE
-from jreplay._kernels.order import Order, log_limits
+from jreplay._kernels import NOWHERE, Layout, Order
+from jreplay._kernels.order import log_limits
 from tests.helpers.scenario import Scenario, check_contents
 
 
 @pytest.mark.parametrize(
     ("positions", "changes", "rounds", "logs"),
-    [(3000, 40, 80, 1), (33_000, 250, 40, 2), (33_000, 700, 14, 2)],
+    [(3000, 40, 80, 1), (33_000, 250, 40, 2), (33_000, 700, 14, 2), (33_000, 700, 14, 0)],
 )
 def test_every_rank_matches_a_sort(positions, changes, rounds, logs):
-    assert len(log_limits(positions)) == logs
     rng = np.random.default_rng(changes)
     priority = rng.integers(50, size=positions).astype(np.float32)  # Ties abound.
     present = rng.random(positions) < 0.7
+    empty = (Layout.CPU if logs else Layout.GPU).order(positions)
+    assert len(empty.logs) == logs
     change = jax.jit(Order.set)
     listing = jax.jit(lambda order: order.at(jnp.arange(positions, dtype=jnp.int32)))
-    order = change(Order.empty(positions), np.arange(positions, dtype=np.int32), priority, present)
+    order = change(empty, np.arange(positions, dtype=np.int32), priority, present)
     runs = set()
     for _ in range(rounds):
         # A narrow range makes edits meet their opposites in the logs.
@@ -44,7 +45,8 @@ def test_every_rank_matches_a_sort(positions, changes, rounds, logs):
     assert len(runs) > 2, "the logs must have merged into the run"
 
 
-def test_ranked_holds_to_the_reference_through_merges_under_vmap():
+@pytest.mark.parametrize("layout", ["cpu", "tpu"], indirect=True)
+def test_ranked_holds_to_the_reference_through_merges_under_vmap(layout):
     scenario = Scenario(3, jreplay.Transitions(n=2), jreplay.Ranked(), 2100, (3,))
     programs = [scenario.rounds(25, burst=60) for _ in range(2)]
     assert log_limits(2100)[0] < 25 * 60

@@ -1,5 +1,7 @@
 """The sum tree at sizes and run lengths that the property tests cannot afford."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,19 @@ import pytest
 from scipy import stats
 
 import jreplay
-from jreplay._kernels.heap_tree import Tree
-from jreplay._kernels.indexing import NOWHERE
+from jreplay._kernels import NOWHERE, Layout, iota
+
+# These programs run for longer than they compile, unlike those of the other tests.
+optimized = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 
 
-def test_20000_rounds_leave_no_drift():
+@pytest.mark.parametrize(
+    ("layout", "capacity"), [("cpu", 5000), ("gpu", 34_000), ("tpu", 34_000)], indirect=["layout"]
+)
+def test_20000_rounds_leave_no_drift(layout, capacity):
+    """A wide tree needs more than 2**15 leaves to have a second level."""
     sampler = jreplay.Prioritized(alpha=1.0, normalize="buffer")
-    buffer = jreplay.init(0.0, 5000, streams=2, sampler=sampler)
+    buffer = jreplay.init(0.0, capacity, streams=2, sampler=sampler)
 
     def round_(buffer, key):
         draw_key, error_key = jax.random.split(key)
@@ -23,7 +31,9 @@ def test_20000_rounds_leave_no_drift():
         sound = batch.valid & (batch.data == 1) & (batch.weight > 0) & (batch.weight <= 1)
         return jreplay.update(buffer, batch.id, errors), sound.all()
 
-    buffer, sound = jax.lax.scan(round_, buffer, jax.random.split(jax.random.key(0), 20_000))
+    buffer, sound = optimized(functools.partial(jax.lax.scan, round_))(
+        buffer, jax.random.split(jax.random.key(0), 20_000)
+    )
     assert sound.all()
     afresh = jreplay.with_sampler(buffer, sampler)
     jax.tree.map(np.testing.assert_array_equal, buffer, afresh)
@@ -31,14 +41,18 @@ def test_20000_rounds_leave_no_drift():
     np.testing.assert_allclose(buffer._shard.index.sums.root, total, rtol=1e-6)
 
 
-@pytest.mark.parametrize("stratified", [True, False])
-def test_neighbours_are_equally_reachable_at_capacity_2_to_the_25(stratified):
-    def draw(key):
-        tree = Tree.empty(2**25)
-        tree = tree.replace(leaves=jnp.ones(2**25))
-        return tree.replace(nodes=tree._all_nodes()).draw(key, 2**17, stratified)
+@pytest.fixture(scope="module", params=list(Layout), ids=str)
+def even_tree(request):
+    def fill():
+        return request.param.tree(2**25).set(iota(2**25), jnp.ones(2**25))
 
-    leaf, chance = map(np.asarray, jax.jit(draw)(jax.random.key(0)))
+    return optimized(fill)()
+
+
+@pytest.mark.parametrize("stratified", [True, False])
+def test_neighbours_are_equally_reachable_at_capacity_2_to_the_25(even_tree, stratified):
+    draw = optimized(lambda tree, key: tree.draw(key, 2**17, stratified))
+    leaf, chance = map(np.asarray, draw(even_tree, jax.random.key(0)))
     assert (chance == 2.0**-25).all()
     # One float32 target would reach only every second or fourth leaf of the upper half.
     for shift in (0, 6, 12, 19):
@@ -53,16 +67,19 @@ def test_uniform_draws_reach_neighbours_at_capacity_2_to_the_25():
 
 
 @pytest.mark.parametrize("stratified", [True, False])
-@pytest.mark.parametrize("leaves", [5000, 300_001])
-def test_a_deep_tree_draws_sparse_uneven_leaves_by_their_mass(leaves, stratified):
+@pytest.mark.parametrize(
+    ("kind", "leaves"),
+    [("cpu", 5000), ("cpu", 300_001), ("gpu", 5000), ("gpu", 1_100_001), ("tpu", 300_001)],
+)
+def test_a_deep_tree_draws_sparse_uneven_leaves_by_their_mass(kind, leaves, stratified):
     rng = np.random.default_rng(leaves)
     used = np.append(rng.choice(leaves - 1, 199, replace=False), leaves - 1).astype(np.int32)
     mass = rng.uniform(0.05, 3, 200).astype(np.float32)
 
     def draw(key):
-        return Tree.empty(leaves).set(used, mass).draw(key, 100_000, stratified)
+        return Layout(kind).tree(leaves).set(used, mass).draw(key, 100_000, stratified)
 
-    leaf, chance = map(np.asarray, jax.jit(draw)(jax.random.key(1)))
+    leaf, chance = map(np.asarray, optimized(draw)(jax.random.key(1)))
     law = np.zeros(leaves)
     law[used] = mass / mass.sum(dtype=np.float64)
     np.testing.assert_allclose(chance, law[leaf], rtol=1e-5)
@@ -70,10 +87,28 @@ def test_a_deep_tree_draws_sparse_uneven_leaves_by_their_mass(leaves, stratified
     assert stats.chisquare(counts, law[used] * len(leaf)).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("leaves", [1, 17, 1000, 4097])
-def test_the_minimum_follows_single_changes(leaves):
+@pytest.mark.parametrize("kind", list(Layout), ids=str)
+def test_huge_masses_beside_empty_leaves_never_lead_to_an_empty_one(kind):
+    rng, leaves = np.random.default_rng(0), 40_000
+
+    @optimized
+    def draw(leaf, mass, key):
+        return kind.tree(leaves).set(leaf, mass).draw(key, 4096, stratified=False)
+
+    for seed in range(30):
+        used = rng.choice(rng.choice([300, leaves]), 64, replace=False).astype(np.int32)
+        mass = (10 ** rng.uniform(-25, 25, 64) * (rng.random(64) < 0.5) * (seed > 0)).astype("f4")
+        leaf, chance = map(np.asarray, draw(used, mass, jax.random.key(seed)))
+        assert np.isin(leaf, used[mass > 0]).all() and chance.all() if seed else not chance.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "leaves"),
+    [*(("cpu", n) for n in (1, 17, 1000, 4097)), *(("gpu", n) for n in (1, 129, 32_769))],
+)
+def test_the_minimum_follows_single_changes(kind, leaves):
     rng, values = np.random.default_rng(0), np.full(leaves, np.inf, np.float32)
-    tree, change = Tree.empty(leaves, least=True), jax.jit(Tree.set)
+    tree, change = Layout(kind).tree(leaves, least=True), jax.jit(lambda tree, *x: tree.set(*x))
     for _ in range(60):
         leaf = np.argmin(values) if rng.random() < 0.4 else rng.integers(leaves)
         values[leaf] = rng.choice([np.inf, rng.random()])
@@ -82,13 +117,13 @@ def test_the_minimum_follows_single_changes(leaves):
 
 
 @pytest.mark.parametrize("sampler", [jreplay.Prioritized(alpha=0.5), jreplay.Ranked(alpha=1.0)])
-def test_masses_do_not_depend_on_whether_alpha_was_a_constant(sampler):
-    priority = np.random.default_rng(0).random(30_000, np.float32)
+def test_masses_do_not_depend_on_whether_alpha_was_a_constant(layout, sampler):
+    priority = np.random.default_rng(0).random(40_000, np.float32)
 
     @jax.jit
     def fill(priority):
         return jreplay.extend(
-            jreplay.init(0.0, 30_000, sampler=sampler), priority, priority=priority
+            jreplay.init(0.0, 40_000, sampler=sampler), priority, priority=priority
         )
 
     buffer = fill(priority)

@@ -13,5 +13,5 @@ def test_nothing_overflows_at_the_largest_capacity():
     assert ring.band(ring.ready, 5)[1].ravel().tolist() == expected
     ring, position = ring.push(jnp.ones((5, 1), bool))
     assert position.ravel().tolist() == expected
-    assert ring.find(*ring.name(position[:, 0])).tolist() == expected
+    assert ring.position_of(*ring.id_of(position[:, 0])).tolist() == expected
     assert ring.nth_ready(jnp.arange(slots - 5, slots)).tolist() == expected

@@ -1,0 +1,82 @@
+"""Whatever `save` accepts must load. It refuses the rest before it touches the folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+from jreplay._stores.eviction import Rule
+
+
+class MySampler(jreplay.Prioritized):
+    pass
+
+
+class MyView(jreplay.Items):
+    pass
+
+
+class MyQueue(jreplay.Reject):
+    pass
+
+
+class Prioritized(jreplay.Prioritized):
+    """By its name alone, this would load as the class that it changes."""
+
+
+def changed(change):
+    buffer = jax.device_get(jreplay.init(np.zeros(3, np.float32), 10))
+    return jax.tree.map(lambda leaf: change(leaf) if leaf.ndim == 2 else leaf, buffer)
+
+
+UNLOADABLE = {
+    "sampler is your own class MySampler": lambda: jreplay.init(0, 10, sampler=MySampler()),
+    "sampler is your own class Prioritized": lambda: jreplay.init(0, 10, sampler=Prioritized()),
+    "view is your own class MyView": lambda: jreplay.init(0, 10, view=MyView()),
+    "when_full is your own class MyQueue": lambda: jreplay.init(0, 10, when_full=MyQueue()),
+    "array float16.* where init made float32": lambda: changed(lambda x: x.astype(np.float16)),
+    r"array float32\[11, 2\] where init made": lambda: changed(lambda x: x[:, :2]),
+}
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    path = tmp_path_factory.mktemp("good")
+    jreplay.save(path, jreplay.extend(jreplay.init(0, 10), np.arange(3)))
+    return path
+
+
+@pytest.mark.parametrize("message", UNLOADABLE)
+def test_what_could_not_be_loaded_is_refused_and_nothing_is_touched(message, good, tmp_path):
+    buffer, before = UNLOADABLE[message](), sorted(good.rglob("*"))
+    for path in (good, tmp_path / "new"):
+        with pytest.raises((TypeError, ValueError), match=message):
+            jreplay.save(path, buffer)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jreplay.Memory.from_buffer(buffer).save(good)
+    assert sorted(good.rglob("*")) == before and not (tmp_path / "new").exists()
+    assert jreplay.contents(jreplay.load(good)).tolist() == [0, 1, 2]
+
+
+def test_state_without_a_stored_name_cannot_be_declared():
+    with pytest.raises(TypeError, match=r"Forgetful\.ages would be missing from checkpoints"):
+
+        class Forgetful(Rule):
+            ages: jax.Array
+
+
+def test_flax_serializes_a_buffer_without_the_learner():
+    program = """
+import sys, numpy, jreplay
+buffer = jreplay.extend(jreplay.init(0, 10), numpy.arange(3))
+from flax import serialization
+restored = serialization.from_bytes(jreplay.init(0, 10), serialization.to_bytes(buffer))
+print(jreplay.contents(restored).tolist(), "jreplay.dqn" in sys.modules)
+"""
+    root = Path(jreplay.__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True)
+    assert result.stdout.decode().strip() == "[0, 1, 2] False", result.stderr.decode()

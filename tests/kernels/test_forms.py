@@ -1,0 +1,55 @@
+"""Every platform's form of each kernel without state, against NumPy or plain Python."""
+
+import jax
+import numpy as np
+import pytest
+
+from jreplay._kernels import NOWHERE, find_bin, platforms, put_all, shuffle_prefix
+
+pytestmark = pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
+
+
+@pytest.mark.parametrize("bins", [1, 2, 32, 33, 128, 129, 16_385])
+def test_find_bin(layout, bins):
+    rng = np.random.default_rng(bins)
+    sizes = rng.integers(3, size=bins, dtype=np.int32)
+    sizes[-1] = 2
+    n = np.arange(sizes.sum(), dtype=np.int32)
+    found, index = jax.jit(lambda *args: find_bin(*args))(sizes, n)
+    np.testing.assert_array_equal(found, np.repeat(np.arange(bins), sizes))
+    np.testing.assert_array_equal(index, np.concatenate([np.arange(size) for size in sizes]))
+
+
+@pytest.mark.parametrize("size", [1, 33])
+def test_shuffle_prefix_is_a_fisher_yates_shuffle(layout, size):
+    rng, shuffle = np.random.default_rng(size), jax.jit(lambda *args: shuffle_prefix(*args))
+    for bound in [size, size + 1, 2 * size, 2**30] * 20:
+        words = rng.integers(2**32, size=(2, size), dtype=np.uint32)
+        if bound == size + 1:  # Each turn aims at the next entry, which makes the longest chain.
+            words[0] = [1.5 * 2**32 // (bound - turn) for turn in range(size)]
+        moved, expected = {}, []
+        for turn, (high, low) in enumerate(words.T.tolist()):
+            target = turn + ((high << 32 | low) * (bound - turn) >> 64)
+            expected.append(moved.get(target, target))
+            moved[target] = moved.get(turn, turn)
+        assert shuffle(list(words), np.int32(bound)).tolist() == expected
+
+
+def test_put_all(layout):
+    writes = [
+        (np.array([3, NOWHERE], np.int32), np.array([1, 2], np.int32)),
+        (np.array([NOWHERE, 0], np.int32), np.array([3, 4], np.int32)),
+    ]
+    assert jax.jit(lambda x: put_all(x, writes))(np.full(4, 9, np.int32)).tolist() == [4, 9, 9, 1]
+
+
+def test_lowering_picks_the_form_that_forcing_does(layout, monkeypatch):
+    def function(x):
+        return platforms.by_platform(x, cpu=jax.lax.sin, gpu=jax.lax.cos, plain=jax.lax.tanh)
+
+    wanted = {"cpu": "sine", "gpu": "cosine", "tpu": "tanh"}[layout]
+    for forced in (layout, None):
+        monkeypatch.setattr(platforms, "_forced", forced)
+        traced = jax.jit(lambda x: function(x)).trace(1.0)
+        text = traced.lower(lowering_platforms=(layout.replace("gpu", "cuda"),)).as_text()
+        assert f"stablehlo.{wanted}" in text
