@@ -9,15 +9,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jreplay._base.pytree import PyTree
-from jreplay._core.buffer import Buffer, format_bytes
+from jreplay._core.buffer import Buffer, config_of, format_bytes, long_arrays
 from jreplay._debug.flow import Flow, follow
 from jreplay._kernels import UPKEEP_SCOPE
-
-_COUNTERS_PER_STREAM = 4
-"""An array with no more entries than this for each stream does not grow with the capacity."""
-_SMALL_INDEX = 4096
-"""A sampler may rebuild arrays of so many entries at every step, because that is faster."""
-_INDEX = "the sampler's index"
 
 _DONATE = (
     "Donate the argument that holds it, as in jax.jit(step, donate_argnums=0), and go on with the "
@@ -31,8 +25,8 @@ _AVOID = """The usual causes, and their remedies:
 - A write under lax.cond, or a jnp.where between two buffers. Always write, and pass mask= to add, \
 extend or update.
 - A read before a write, as in sample and then add. Write first and read after. On CPU, \
-jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) also \
-removes this copy.
+jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) can \
+also remove this copy.
 - The old buffer is used after a write, or the result has other axes or another sharding. \
 Use only the newest buffer, and return it as it came.
 - Arithmetic on whole arrays, as in a jax.tree.map over a train state. Leave the buffer out."""
@@ -161,7 +155,8 @@ def _is_buffer(node: Any) -> bool:
 
 def _kind(buffer: Buffer) -> Any:
     """Returns the settings that no verb changes, which match a result to an argument."""
-    return buffer._config.schema, buffer._config.streams
+    config = config_of(buffer)
+    return config.schema, config.streams
 
 
 def _arguments(args_info: PyTree, names: Iterator[str]) -> Iterator[_Argument]:
@@ -174,19 +169,12 @@ def _arguments(args_info: PyTree, names: Iterator[str]) -> Iterator[_Argument]:
                 kind=_kind(node),
                 donated=all(leaf.donated for leaf in leaves),
                 leaves=range(first, first + len(leaves)),
-                arrays=dict(_arrays(node, first)),
+                arrays={
+                    first + n: _Array(role, leaves[n].shape, leaves[n].dtype, elements)
+                    for n, role, elements in long_arrays(node)
+                },
             )
         first += len(leaves)
-
-
-def _arrays(buffer: Buffer, first: int) -> Iterator[tuple[int, _Array]]:
-    roles = {"store": "the stored data", "priority": "the priorities", "index": _INDEX}
-    leading = len(buffer._stacked + buffer._config.shard_axis)
-    counters = _COUNTERS_PER_STREAM * buffer._config.local_streams
-    for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(buffer._shard), first):
-        role, elements = roles.get(path[0].name), math.prod(leaf.shape[leading:])
-        if role and elements > (max(counters, _SMALL_INDEX) if role == _INDEX else counters):
-            yield number, _Array(role, leaf.shape, leaf.dtype, elements)
 
 
 def _fault(buffer: _Argument, flow: Flow, surplus: int) -> str | None:
