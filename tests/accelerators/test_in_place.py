@@ -5,16 +5,18 @@ XLA's own account of its temporary memory is the independent oracle.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import jreplay
 from benchmarks import devices
 from jreplay._kernels import platforms
+from tests.helpers.setups import constant_steps
 
 # A TPU can keep a temporary in up to 128 MiB of fast memory, where the oracle would not see it.
 CAPACITIES = {"gpu": 2**18, "tpu": 2**26}
-STREAMS, BATCH, WIDTH = 4, 32, 4
+STREAMS, BATCH = 4, 32
 VIEWS = {
     "items": jreplay.Items(),
     "transitions": jreplay.Transitions(n=3, stack=2),
@@ -40,11 +42,7 @@ def platform(request):
 
 
 def steps(*lead):
-    obs, flag = jnp.zeros((*lead, WIDTH)), jnp.zeros(lead, bool)
-    action, reward = jnp.zeros(lead, jnp.int32), jnp.zeros(lead)
-    return jreplay.Step(
-        obs=obs, action=action, reward=reward, next_obs=obs, terminated=flag, truncated=flag
-    )
+    return constant_steps(np.float32(0), *lead)
 
 
 def cycle(buffer, inputs):
@@ -86,15 +84,6 @@ def test_a_scan_of_cycles_works_in_place(platform, view, sampler):
     assert sampler == "ranked" or temporaries < 1
 
 
-def add_one(buffer, total):
-    return jreplay.add(buffer, steps(STREAMS))
-
-
-def reprioritize(buffer, total):
-    id = jnp.full((BATCH, 2), total.astype(jnp.uint32))
-    return jreplay.update(buffer, id, jnp.full(BATCH, total))
-
-
 def read_data(buffer, key):
     return jreplay.sample(buffer, key, BATCH).data.obs.sum()
 
@@ -103,12 +92,12 @@ def read_index(buffer, key):
     return jreplay.sample(buffer, key, BATCH).probability.sum()
 
 
-def turn(write, read, planted):
+def turn(read, planted):
     """With `planted`, the old buffer is read where the new one says, so both must exist at once."""
 
     def step(carry):
         old, total = carry
-        new = write(old, total)
+        new = jreplay.add(old, steps(STREAMS))
         key = jax.random.key(read(new, jax.random.key(0)).astype(jnp.int32))
         return new, total + read(old if planted else new, key)
 
@@ -132,18 +121,18 @@ def check_turns(platform, wrapper, step, sampler):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_planted_copy_of_the_data_is_caught(platform, wrapper):
     (clean, little), (message, much) = (
-        check_turns(platform, wrapper, turn(add_one, read_data, planted), jreplay.Uniform())
+        check_turns(platform, wrapper, turn(read_data, planted), jreplay.Uniform())
         for planted in (False, True)
     )
     assert not clean
     assert ("inside the function" if wrapper == "no loop" else "inside a loop") in message
     assert "of the stored data" in message
-    assert little < 1 < 4 * WIDTH <= much
+    assert little < 1 < steps().obs.nbytes <= much
 
 
 @pytest.mark.parametrize("sampler", ["prioritized", "ranked"])
 def test_a_planted_copy_of_the_index_alone_is_caught(platform, sampler):
-    step = turn(reprioritize, read_index, planted=True)
+    step = turn(read_index, planted=True)
     message, temporaries = check_turns(platform, "uncounted loop", step, SAMPLERS[sampler])
     assert "of the sampler's index" in message
     assert "of the stored data" not in message

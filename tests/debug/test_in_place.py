@@ -12,6 +12,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jreplay
+from jreplay._core.buffer import state_of
+from tests.helpers.devices import cpus, over
 
 CAPACITY, STREAMS, BATCH = 2**18, 4, 8
 KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default generator.
@@ -24,7 +26,7 @@ donating = functools.partial(jax.jit, donate_argnums=0)
 @pytest.fixture(autouse=True)
 def _on_cpu():
     """Which programs copy a buffer differs by backend, and these tests expect the CPU's answers."""
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(cpus()[0]):
         yield
 
 
@@ -140,7 +142,7 @@ def test_a_forgotten_result():
     assert "donated but not returned" in accusation(donating(lambda buffer: 0), shapes())
 
 
-def test_sample_then_add_and_both_remedies():
+def test_sample_then_add_is_accused_only_where_it_copies():
     def sample_then_add(buffer, items, key):
         batch = jreplay.sample(buffer, key, BATCH)
         return jreplay.add(buffer, items), batch.data
@@ -150,17 +152,16 @@ def test_sample_then_add_and_both_remedies():
         return buffer, jreplay.sample(buffer, key, BATCH).data
 
     args = shapes(), ITEMS, KEY
-    step = donating(scanned(sample_then_add))
-    if temporaries(step, *args) < CAPACITY:  # Newer compilers run the read first by themselves.
-        jreplay.assert_in_place(step, *args)
-    else:
-        assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied" in accusation(step, *args)
-    for cured in (
-        donating(scanned(add_then_sample)),
-        donating(scanned(sample_then_add), compiler_options=REGIONS),
-    ):
-        jreplay.assert_in_place(cured, *args)
-        assert temporaries(cured, *args) < CAPACITY
+    cured = donating(scanned(add_then_sample))
+    jreplay.assert_in_place(cured, *args)
+    assert temporaries(cured, *args) < CAPACITY
+    # The oldest compilers copy despite the option, and the newest do not even without it.
+    for options in ({}, REGIONS):
+        step = donating(scanned(sample_then_add), compiler_options=options)
+        if temporaries(step, *args) < CAPACITY:
+            jreplay.assert_in_place(step, *args)
+        else:
+            assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied" in accusation(step, *args)
 
 
 def test_a_read_of_the_old_buffer():
@@ -222,7 +223,7 @@ def test_a_copy_of_the_index_alone(sampler):
 
 def test_a_copy_of_the_priorities_alone():
     def step(buffer, id):
-        return jreplay.update(buffer, id, jnp.ones(BATCH)), buffer._shard.priority
+        return jreplay.update(buffer, id, jnp.ones(BATCH)), state_of(buffer).priority
 
     args = shapes(jreplay.Prioritized()), jnp.zeros((BATCH, 2), jnp.uint32)
     assert roles(accusation(donating(step), *args)) == {"priorities"}
@@ -318,21 +319,19 @@ def test_the_guilty_buffer_is_named_among_static_unused_and_keyword_arguments():
     assert re.findall("`(.+?)`.* not returned", message) == ["expert"]
 
 
-@pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
-def test_a_sharded_buffer(explicit):
-    axis_type = AxisType.Explicit if explicit else AxisType.Auto
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,), devices=jax.devices("cpu"))
-    sharding = NamedSharding(mesh, PartitionSpec("data"))
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_sharded_buffer(axis_type):
+    sharding = over(4, axis_type)
     buffer = jreplay.init(ITEM, 2**14, streams=4, sampler=jreplay.Prioritized(), sharding=sharding)
     jreplay.assert_in_place(donating(cycle), buffer, ITEMS, KEY)
     assert "stored data" in roles(accusation(donating(read_the_old_buffer), buffer, ITEMS, KEY))
-    gathering = donating(lambda b: b, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    gathering = donating(lambda b: b, out_shardings=NamedSharding(sharding.mesh, PartitionSpec()))
     assert "another sharding" in accusation(gathering, buffer)
 
 
 def test_a_buffer_for_each_device_under_pmap():
     args = shapes(stack=4), ITEMS, KEY
-    mapped = functools.partial(jax.pmap, in_axes=(0, None, None), devices=jax.devices("cpu"))
+    mapped = functools.partial(jax.pmap, in_axes=(0, None, None), devices=cpus())
     jreplay.assert_in_place(mapped(cycle, donate_argnums=0), *args)
     assert "not donated" in accusation(mapped(lambda b, items, _: jreplay.add(b, items)), *args)
 
