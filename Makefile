@@ -9,7 +9,8 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 # Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# The workers and their subprocesses need Python's bytecode cache, or each compiles JAX's source.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/has-examples $(VENV)/has-test
 	$(PYTEST) -m 'not long' $(PYTEST_ARGS)
