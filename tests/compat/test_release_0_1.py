@@ -49,7 +49,8 @@ def train_states():
         if source == "flax":
             return flax.serialization.from_bytes(target, read("train_state.msgpack"))
         with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(FOLDER / "train_state_orbax", target)
+            state = checkpointer.restore(FOLDER / "train_state_orbax", target)
+        return jax.device_get(state)  # Arrays bound to a device would compile every verb anew.
 
     return functools.cache(restore)
 

@@ -25,7 +25,7 @@ def test_hindsight_learns_faster_than_plain_dqn(tmp_path):
 def test_relabelling_changes_the_goals_of_most_rows_and_pays_for_reaching_them():
     carry = her.train(her.start(jax.random.key(0), BITS, True), np.ones(TURNS), True)
     data = jreplay.sample(carry[1], jax.random.key(1), 100).data
-    old, new = jax.device_get((data, her.relabel(data)))
+    old, new = jax.device_get((data, jax.jit(her.relabel)(data)))
     goals = np.concatenate([old.future_obs["state"][:80], old.obs["goal"][80:]])
     np.testing.assert_array_equal(new.obs["goal"], goals)
     np.testing.assert_array_equal(new.next_obs["goal"], goals)
@@ -43,5 +43,5 @@ def test_no_episode_starts_solved():
 
 @pytest.mark.parametrize("hindsight", [True, False])
 def test_training_copies_no_buffer(hindsight):
-    carry = her.start(jax.random.key(0), BITS, hindsight)
+    carry = jax.eval_shape(lambda: her.start(jax.random.key(0), BITS, hindsight))
     jreplay.assert_in_place(her.train, carry, np.ones(TURNS), hindsight)

@@ -31,4 +31,4 @@ def test_two_agents_on_one_landmark_are_paid_once():
 
 
 def test_training_copies_no_buffer():
-    jreplay.assert_in_place(vdn.train, vdn.start(jax.random.key(0)), np.ones(TURNS))
+    jreplay.assert_in_place(vdn.train, jax.eval_shape(vdn.start, jax.random.key(0)), np.ones(TURNS))

@@ -59,6 +59,11 @@ def every_row(game, view):
         yield jax.tree.map(lambda x, row=row: x[row], data)
 
 
+def same_pixels(got, expected):
+    """Several times as fast as NumPy's assertion, which looks for NaN."""
+    return got.dtype == expected.dtype and np.array_equal(got, expected)
+
+
 def episode_of(game):
     ends = game.terminated | game.truncated
     return np.cumsum(ends) - ends
@@ -69,8 +74,8 @@ def test_transitions_hold_the_stacks_of_gymnasium(game):
     for row in every_row(game, jreplay.Transitions(n=3, gamma=0.5, stack=STACK)):
         at = row.extras - 1
         window = [t for t in range(at, at + 3) if episode[t] == episode[at]]
-        np.testing.assert_array_equal(row.obs, game.obs[at], strict=True)
-        np.testing.assert_array_equal(row.next_obs, game.next_obs[window[-1]], strict=True)
+        assert same_pixels(row.obs, game.obs[at])
+        assert same_pixels(row.next_obs, game.next_obs[window[-1]])
         assert row.action == game.action[at]
         assert row.reward == sum(0.5 ** (t - at) * game.reward[t] for t in window)
         assert row.discount == (0 if game.terminated[window[-1]] else 0.5 ** len(window))
@@ -87,8 +92,8 @@ def test_sequences_hold_the_stacks_of_gymnasium(game, cross_episodes):
     for row in every_row(game, view):
         where, at = np.flatnonzero(row.mask), row.extras[row.mask] - 1
         np.testing.assert_array_equal(np.diff(at), 1)
-        np.testing.assert_array_equal(row.obs[where], game.obs[at], strict=True)
-        np.testing.assert_array_equal(row.obs[where + 1], game.next_obs[at], strict=True)
+        assert same_pixels(row.obs[where], game.obs[at])
+        assert same_pixels(row.obs[where + 1], game.next_obs[at])
         if not cross_episodes:
             assert not np.delete(row.obs, [*where, where[-1] + 1], axis=0).any()
         crossings += episode[at[0]] != episode[at[-1]]
