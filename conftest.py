@@ -54,6 +54,23 @@ def layout(request):
         yield request.param
 
 
+@pytest.fixture
+def cpu_by_default():
+    """Puts new arrays on a CPU, for tests that compare them exactly with those on a CPU mesh."""
+    if jax.default_backend() == "cpu":  # Naming the device would compile every program anew.
+        yield
+    else:
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
+
+
+@pytest.fixture
+def exact_products():
+    """By default, an accelerator rounds the factors of a matrix product to about three digits."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     step = jreplay.Step(

@@ -6,20 +6,27 @@ import numpy as np
 import pytest
 
 import jreplay
+from tests.helpers.pytrees import assert_same, is_key
 from tests.helpers.setups import KEY, SETUPS, constant_steps, every_verb, strict
+from tests.helpers.versions import (
+    enable_x64,
+)
 
 ROWS = 6
 NARROW = ["bool", "int8", "uint8", "int16", "uint32", "int32", "float16", "bfloat16", "float32"]
 NARROW += ["float8_e4m3fn", "float8_e5m2", "complex64"]
 WIDE = ["int64", "uint64", "float64", "complex128"]
+LARGE = ["bool", "uint8", "bfloat16"]
+# A TPU's layout has all the kernels of a GPU's, and stores rows in its own way too.
+on_cpu_and_tpu = pytest.mark.parametrize("layout", ["cpu", "tpu"], indirect=True)
 
 
-def noise(dtype):
-    """Random bits `[ROWS, 8]`. Floats also get NaNs of both kinds, -0.0 and a denormal."""
+def noise(dtype, width=8):
+    """Random bits `[ROWS, width]`. Floats also get NaNs of both kinds, -0.0 and a denormal."""
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
     if dtype == np.bool_:
-        return rng.random((ROWS, 8)) < 0.5
-    values = rng.integers(256, size=(ROWS, 8 * dtype.itemsize), dtype=np.uint8).view(dtype)
+        return rng.random((ROWS, width)) < 0.5
+    values = rng.integers(256, size=(ROWS, width * dtype.itemsize), dtype=np.uint8).view(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         words = values.view(f"u{dtype.itemsize}")
         infinity = np.array(np.inf, dtype).view(words.dtype)
@@ -27,14 +34,9 @@ def noise(dtype):
     return values
 
 
-def assert_same_bits(got, expected):
-    def compare(got, expected):
-        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-        if jnp.issubdtype(got.dtype, jax.dtypes.prng_key):
-            got, expected = jax.random.key_data(got), jax.random.key_data(expected)
-        assert np.asarray(got).tobytes() == np.asarray(expected).tobytes(), got.dtype
-
-    jax.tree.map(compare, got, expected)
+def on_host(tree):
+    """Indexing a NumPy array compiles nothing. Keys have no such form."""
+    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
 
 
 def rows(tree, index):
@@ -43,6 +45,9 @@ def rows(tree, index):
 
 def everything(dtypes):
     return {name: noise(name) for name in dtypes} | {
+        # A TPU's layout stores large rows flat, and pads them to a multiple of 128 elements.
+        "large": {name: noise(name, 135).reshape(ROWS, 9, 3, 5) for name in LARGE},
+        "aligned": noise("float32", 256).reshape(ROWS, 2, 128),
         "key": jax.random.split(KEY, ROWS),
         "rbg": jax.random.split(jax.random.key(0, impl="rbg"), (ROWS, 2)),
         "empty": np.zeros((ROWS, 0, 3), np.float32),
@@ -50,19 +55,21 @@ def everything(dtypes):
     }
 
 
+@on_cpu_and_tpu
 @pytest.mark.parametrize("x64", [False, True])
-def test_items_come_back_bit_for_bit(x64):
-    with jax.enable_x64(x64):
+def test_items_come_back_bit_for_bit(x64, layout):
+    with enable_x64(x64):
         data = everything(NARROW + WIDE * x64) | {"row": np.arange(ROWS, dtype=np.int32)}
         buffer = jreplay.add(jreplay.init(rows(data, 0), ROWS), rows(data, 3))
         buffer = jreplay.resize(jreplay.extend(buffer, data), ROWS + 1)
-        assert_same_bits(jreplay.contents(buffer), data)
-        drawn = jreplay.sample(buffer, KEY, ROWS).data
-        assert_same_bits(drawn, rows(data, np.asarray(drawn["row"])))
+        assert_same(jreplay.contents(buffer), data)
+        drawn = on_host(jreplay.sample(buffer, KEY, ROWS).data)
+        assert_same(drawn, rows(data, np.asarray(drawn["row"])))
 
 
+@on_cpu_and_tpu
 @pytest.mark.parametrize("view", [jreplay.Transitions(stack=2), jreplay.Sequences(1)])
-def test_steps_come_back_bit_for_bit(view):
+def test_steps_come_back_bit_for_bit(view, layout):
     data = everything(["bool", "uint8", "bfloat16", "float32"])
     now, later, flags = rows(data, slice(-1)), rows(data, slice(1, None)), np.zeros(ROWS - 1, bool)
     steps = jreplay.Step(
@@ -75,15 +82,15 @@ def test_steps_come_back_bit_for_bit(view):
         extras=later,
     )
     buffer = jreplay.extend(jreplay.init(rows(steps, 0), 8, view=view), steps)
-    assert_same_bits(jreplay.contents(buffer), steps)
-    drawn = jreplay.sample(buffer, KEY, ROWS - 1).data
+    assert_same(jreplay.contents(buffer), steps)
+    drawn = on_host(jreplay.sample(buffer, KEY, ROWS - 1).data)
     expected = rows(steps, np.asarray(drawn.action).reshape(-1))
     if isinstance(view, jreplay.Sequences):
-        assert_same_bits(rows(drawn.obs, np.s_[:, 1]), expected.next_obs)
-        assert_same_bits(drawn.reward[:, 0], expected.reward)
+        assert_same(rows(drawn.obs, np.s_[:, 1]), expected.next_obs)
+        assert_same(drawn.reward[:, 0], expected.reward)
     else:
-        assert_same_bits(rows(drawn.obs, np.s_[:, 1]), expected.obs)
-        assert_same_bits((drawn.extras, drawn.reward), (expected.extras, expected.reward))
+        assert_same(rows(drawn.obs, np.s_[:, 1]), expected.obs)
+        assert_same((drawn.extras, drawn.reward), (expected.extras, expected.reward))
 
 
 def test_without_x64_wide_fields_take_32_bits():
@@ -102,7 +109,7 @@ def test_without_x64_wide_fields_take_32_bits():
     ],
 )
 def test_returns_are_summed_in_enough_precision(reward, gamma, dtype, tolerance):
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         view = jreplay.Transitions(n=300, gamma=gamma)
         buffer = jreplay.init(constant_steps(reward), 301, view=view)
         data = jreplay.sample(jreplay.extend(buffer, constant_steps(reward, 300)), KEY, 1).data
@@ -111,8 +118,9 @@ def test_returns_are_summed_in_enough_precision(reward, gamma, dtype, tolerance)
         assert float(data.reward[0]) == pytest.approx(expected, rel=tolerance)
 
 
+@on_cpu_and_tpu
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
-def test_strict_promotion_and_x64_change_no_dtype(options):
+def test_strict_promotion_and_x64_change_no_dtype(options, layout):
     results = []
     for x64 in (False, True):
         with strict(x64):
@@ -123,7 +131,7 @@ def test_strict_promotion_and_x64_change_no_dtype(options):
     assert [*dtypes, full.dtype] == ["float32", "float32", "int32", "int32", "int32", "bool"]
 
 
-def test_x64_and_the_kind_of_key_change_no_draw():
+def test_x64_and_the_kind_of_key_change_no_draw(layout):
     def draw(key, other):
         reservoir = jreplay.Reservoir(other)
         buffer = jreplay.init(np.int32(0), 9, when_full=reservoir, sampler=jreplay.Prioritized())
@@ -131,7 +139,7 @@ def test_x64_and_the_kind_of_key_change_no_draw():
         return jreplay.sample(buffer, key, 16)
 
     expected = draw(jax.random.key(1), jax.random.key(2))
-    assert_same_bits(draw(jax.random.PRNGKey(1), np.asarray(jax.random.PRNGKey(2))), expected)
-    with jax.enable_x64():
-        assert_same_bits(draw(jax.random.key(1), jax.random.key(2)), expected)
+    assert_same(draw(jax.random.PRNGKey(1), np.asarray(jax.random.PRNGKey(2))), expected)
+    with enable_x64():
+        assert_same(draw(jax.random.key(1), jax.random.key(2)), expected)
     assert draw(jax.random.key(1, impl="rbg"), jax.random.key(2, impl="rbg")).valid.all()

@@ -1,5 +1,6 @@
-"""Every view with every sampler, held to the reference buffer."""
+"""Every view with every sampler, held to the reference buffer, in both layouts."""
 
+import functools
 import itertools
 import math
 import os
@@ -25,11 +26,35 @@ from tests.helpers.scenario import (
 SEED = int(os.environ.get("JREPLAY_SEED", "0"))
 VIEWS = ["items", "transitions", "sequences", "hindsight"]
 SAMPLERS = ["uniform", "distinct", "prioritized", "ranked"]
+PAIRS = list(itertools.product(VIEWS, SAMPLERS))
+# Each view and each sampler that keeps state, in fewer programs than all pairs.
+SOME_PAIRS = [
+    ("items", "prioritized"),
+    ("items", "ranked"),
+    ("transitions", "distinct"),
+    ("transitions", "prioritized"),
+    ("sequences", "distinct"),
+    ("sequences", "ranked"),
+    ("hindsight", "prioritized"),
+]
+
+# Each sampler that keeps state, once.
+FEW_PAIRS = [("items", "ranked"), ("transitions", "prioritized"), ("sequences", "distinct")]
+
+
+def cases(names, *, cpu, gpu):
+    """Parametrizes a test with cases of its own for each layout."""
+    rows = [("cpu", *case) for case in cpu] + [("gpu", *case) for case in gpu]
+    return pytest.mark.parametrize(f"layout, {names}", rows, indirect=["layout"])
+
+
+def rng_named(name):
+    return np.random.default_rng([SEED, zlib.crc32(name.encode())])
 
 
 @pytest.fixture
 def rng(request):
-    return np.random.default_rng([SEED, zlib.crc32(request.node.name.encode())])
+    return rng_named(request.node.name)
 
 
 def pick(rng, *options):
@@ -82,67 +107,69 @@ def random_scenario(rng, view_kind, sampler_kind, spare=None, reject=False):
     return Scenario(rng, view, sampler, int(capacity), streams, reject), least
 
 
-def loop(play_round, carry, rounds):
-    seen = []
+def shared_scenario(rng, layout, view, sampler):
+    """Returns a scenario, its least slots, and the length of its bursts.
+
+    Only the input comes from `rng`. The shapes follow from the other arguments, so that several
+    tests use the same traced and compiled verbs.
+    """
+    shapes = rng_named(f"{layout} {view} {sampler}")
+    # The test of resize needs room to shrink.
+    spare = pick(shapes, 9, 11, 30) if (view, sampler) in SOME_PAIRS else None
+    scenario, least = random_scenario(shapes, view, sampler, spare)
+    scenario.rng = rng
+    return scenario, least, pick(shapes, 2, 5, 13)
+
+
+def check_loop(scenario, play_round, rounds):
+    carry, seen = scenario.start(), []
     for i in range(len(rounds["seed"])):
         carry, now = play_round(carry, jax.tree.map(lambda leaf, i=i: leaf[i], rounds))
         seen.append(now)
-    return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *seen)
+    seen = jax.tree.map(lambda *leaves: np.stack(leaves), *seen)
+    check_contents(scenario.check_rounds(rounds, seen), carry[0])
 
 
-# The mode "vmap" is a scan under vmap under jit. "jit" donates, and needs no pass over every pair.
-@pytest.mark.parametrize(
-    ("view", "sampler", "mode"),
-    [
-        *itertools.product(VIEWS, SAMPLERS, ["plain", "vmap"]),
-        *zip(VIEWS, reversed(SAMPLERS), ["jit"] * 4, strict=True),
-    ],
-)
-def test_random_programs(rng, view, sampler, mode):
-    scenario, _ = random_scenario(rng, view, sampler)
-    programs = [scenario.rounds(40, burst=pick(rng, 2, 5, 13))]
+def scan(scenario, rounds):
+    return jax.lax.scan(scenario.play_round, scenario.start(), rounds)
 
-    def scan(rounds):
-        return jax.lax.scan(scenario.play_round, scenario.start(), rounds)
 
-    if mode == "vmap":
-        programs.append(scenario.rounds(40, burst=programs[0]["masks"].shape[1]))
-        stacked = jax.jit(jax.vmap(scan))(jax.tree.map(lambda *x: np.stack(x), *programs))
-        results = [jax.tree.map(lambda x, i=i: np.asarray(x)[i], stacked) for i in range(2)]
-    else:
-        play = jax.jit(scenario.play_round, donate_argnums=0) if mode == "jit" else None
-        results = [loop(play or scenario.play_round, scenario.start(), programs[0])]
-    for rounds, ((buffer, _), seen) in zip(programs, results, strict=True):
+@cases("view, sampler", cpu=PAIRS, gpu=PAIRS)
+def test_random_programs_verb_by_verb(rng, layout, view, sampler):
+    scenario, _, burst = shared_scenario(rng, layout, view, sampler)
+    check_loop(scenario, scenario.play_round, scenario.rounds(40, burst))
+
+
+@cases("view, sampler", cpu=[*FEW_PAIRS, ("hindsight", "uniform")], gpu=[FEW_PAIRS[1]])
+def test_random_programs_under_a_donating_jit(rng, layout, view, sampler):
+    scenario, _, burst = shared_scenario(rng, layout, view, sampler)
+    play_round = jax.jit(scenario.play_round, donate_argnums=0)
+    check_loop(scenario, play_round, scenario.rounds(40, burst))
+
+
+@cases("view, sampler", cpu=PAIRS, gpu=[*FEW_PAIRS, ("hindsight", "uniform")])
+def test_random_programs_scanned_under_vmap(rng, layout, view, sampler):
+    scenario, _, burst = shared_scenario(rng, layout, view, sampler)
+    programs = [scenario.rounds(40, burst) for _ in range(2)]
+    play = jax.jit(jax.vmap(functools.partial(scan, scenario)))
+    stacked = jax.device_get(play(jax.tree.map(lambda *x: np.stack(x), *programs)))
+    for i, rounds in enumerate(programs):
+        (buffer, _), seen = jax.tree.map(lambda x, i=i: x[i], stacked)
         check_contents(scenario.check_rounds(rounds, seen), buffer)
 
 
-# Each view and each sampler that keeps state, in fewer programs than all pairs.
-SOME_PAIRS = pytest.mark.parametrize(
-    ("view", "sampler"),
-    [
-        ("items", "prioritized"),
-        ("items", "ranked"),
-        ("transitions", "distinct"),
-        ("transitions", "prioritized"),
-        ("sequences", "distinct"),
-        ("sequences", "ranked"),
-        ("hindsight", "prioritized"),
-    ],
-)
-
-
-@SOME_PAIRS
-def test_the_smallest_capacity(rng, view, sampler):
+@cases("view, sampler", cpu=SOME_PAIRS, gpu=FEW_PAIRS)
+def test_the_smallest_capacity(rng, layout, view, sampler):
     scenario, _ = random_scenario(rng, view, sampler, spare=0)
     rounds = scenario.rounds(60, burst=3)
-    scenario.check_rounds(rounds, jax.lax.scan(scenario.play_round, scenario.start(), rounds)[1])
+    scenario.check_rounds(rounds, jax.jit(functools.partial(scan, scenario))(rounds)[1])
 
 
-@pytest.mark.parametrize("case", [0, 1, 3, 7])
-def test_more_shapes_of_sequences(rng, case):
-    scenario, _ = random_scenario(rng, "sequences", "prioritized", spare=case)
+@cases("spare", cpu=[[0], [1], [3], [7]], gpu=[[3]])
+def test_more_shapes_of_sequences(rng, layout, spare):
+    scenario, _ = random_scenario(rng, "sequences", "prioritized", spare=spare)
     rounds = scenario.rounds(120, burst=2)
-    scenario.check_rounds(rounds, jax.lax.scan(scenario.play_round, scenario.start(), rounds)[1])
+    scenario.check_rounds(rounds, jax.jit(functools.partial(scan, scenario))(rounds)[1])
 
 
 def write_some(scenario, buffer, reference, burst=4):
@@ -152,16 +179,15 @@ def write_some(scenario, buffer, reference, burst=4):
     return jreplay.extend(buffer, as_item(steps, scenario.view), mask=masks, priority=priorities)
 
 
-@SOME_PAIRS
-def test_resize(rng, view, sampler):
-    scenario, least = random_scenario(rng, view, sampler, spare=9)
-    buffer, reference = scenario.buffer(), scenario.reference()
-    look = jax.jit(scenario.look)
+@cases("view, sampler", cpu=SOME_PAIRS, gpu=FEW_PAIRS)
+def test_resize(rng, layout, view, sampler):
+    scenario, least, burst = shared_scenario(rng, layout, view, sampler)
+    buffer, reference, look = scenario.buffer(), scenario.reference(), scenario.look
     small = (least + pick(rng, 0, 1, 3)) * math.prod(scenario.streams)
     for turn in range(16):
         for _ in range(rng.integers(5)):
-            buffer = write_some(scenario, buffer, reference)
-        batch = look(buffer, turn)["batch"]
+            buffer = write_some(scenario, buffer, reference, burst)
+        batch = jax.device_get(look(buffer, turn)["batch"])
         capacity = scenario.capacity if turn % 2 else small
         buffer = jreplay.resize(buffer, capacity)
         reference.resize(capacity)
@@ -171,8 +197,8 @@ def test_resize(rng, view, sampler):
         check_contents(reference, buffer)
 
 
-@pytest.mark.parametrize("view", ["items", "sequences"])
-def test_with_sampler_keeps_raw_priorities_and_ids(rng, view):
+@cases("view", cpu=[["items"], ["sequences"]], gpu=[["sequences"]])
+def test_with_sampler_keeps_raw_priorities_and_ids(rng, layout, view):
     scenario, _ = random_scenario(rng, view, "uniform", spare=9)
     buffer, reference = scenario.buffer(), scenario.reference()
     look = jax.jit(scenario.look)
@@ -188,9 +214,12 @@ def test_with_sampler_keeps_raw_priorities_and_ids(rng, view):
         check(reference, look(buffer, turn))
 
 
-@pytest.mark.parametrize("reject", [True, False])
-@pytest.mark.parametrize("sampler", ["uniform", "prioritized", "ranked"])
-def test_queue(rng, sampler, reject):
+@cases(
+    "sampler, reject",
+    cpu=itertools.product(["uniform", "prioritized", "ranked"], [True, False]),
+    gpu=[("prioritized", True), ("ranked", False)],
+)
+def test_queue(rng, layout, sampler, reject):
     scenario, _ = random_scenario(rng, "items", sampler, spare=pick(rng, 0, 4, 6), reject=reject)
     buffer, reference = scenario.buffer(), scenario.reference()
     look = jax.jit(scenario.look)
@@ -211,7 +240,7 @@ def test_queue(rng, sampler, reject):
     check_contents(reference, buffer)
 
 
-def test_many_streams(rng):
+def test_many_streams(rng, layout):
     scenario = Scenario(rng, jreplay.Transitions(n=2), jreplay.Uniform(replace=False), 300, (75,))
     buffer, reference = scenario.buffer(), scenario.reference()
     for turn in range(20):

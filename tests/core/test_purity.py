@@ -26,7 +26,7 @@ def cycle(buffer, key, beta):
 
 
 @each_setup
-def test_every_verb_keeps_structure_dtypes_and_weak_types(options):
+def test_every_verb_keeps_structure_dtypes_and_weak_types(options, layout):
     buffer = jax.eval_shape(lambda: jreplay.init(EXAMPLE, 16, streams=2, **options))
     weak = jnp.full(2, 1.0)
     changes = [
@@ -44,7 +44,7 @@ def test_every_verb_keeps_structure_dtypes_and_weak_types(options):
 
 
 @pytest.mark.parametrize("name", ["items", "reservoir", "transitions"])
-def test_a_donating_loop_traces_once(name):
+def test_a_donating_loop_traces_once(name, layout):
     traces = []
 
     def counted(*args):
@@ -67,7 +67,7 @@ def test_other_numbers_in_the_settings_do_not_retrace():
     assert types(start(1, 1)) == types(start(np.float64(0.5), jnp.bfloat16(0.5)))
 
 
-def test_arguments_are_neither_deleted_nor_changed_nor_shared():
+def test_arguments_are_neither_deleted_nor_changed_nor_shared(layout):
     alpha, step = jnp.float32(0.5), jax.device_put(STEP)
     sampler = jreplay.Prioritized(alpha=alpha, beta=alpha)
     buffer = jreplay.add(jreplay.init(EXAMPLE, 2, streams=2, sampler=sampler), step)
@@ -99,10 +99,14 @@ def test_a_numpy_array_may_be_reused_at_once():
 
 
 @each_setup
-def test_no_host_callback(options):
+def test_no_host_callback(options, layout):
     program = jax.make_jaxpr(lambda key: every_verb(options, key))(KEY)
     assert not program.effects
     assert "callback" not in str(program)
+
+
+def primitives(function, argument):
+    return [equation.primitive for equation in jax.make_jaxpr(function)(argument).eqns]
 
 
 def test_each_verb_is_one_compiled_call():
@@ -117,7 +121,7 @@ def test_each_verb_is_one_compiled_call():
         *(jreplay.size, jreplay.is_full, jreplay.stats, jreplay.clear, jreplay.truncate),
     ]
     for verb in verbs:
-        assert [eqn.primitive.name for eqn in jax.make_jaxpr(verb)(buffer).eqns] == ["jit"]
+        assert primitives(verb, buffer) == primitives(jax.jit(jnp.sin), 0.0)
 
 
 def test_importing_and_constructing_touch_no_device_and_no_learning_library():
@@ -125,7 +129,7 @@ def test_importing_and_constructing_touch_no_device_and_no_learning_library():
 import sys, jax, jreplay
 jreplay.Items(), jreplay.Transitions(), jreplay.Sequences(2), jreplay.Hindsight(2)
 jreplay.Uniform(), jreplay.Prioritized(), jreplay.Ranked(), jreplay.Overwrite(), jreplay.Reject()
-print(sorted({"flax", "optax", "minari", "h5py"} & set(sys.modules)))
+print(sorted({"flax", "optax", "orbax", "minari", "h5py"} & set(sys.modules)))
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
 print(len(jax.devices("cpu")))
 """
@@ -135,7 +139,7 @@ print(len(jax.devices("cpu")))
 
 
 @pytest.mark.parametrize("kind", [jreplay.Prioritized, jreplay.Ranked])
-def test_one_vmap_sweeps_the_settings(kind):
+def test_one_vmap_sweeps_the_settings(kind, layout):
     priority = np.array([1.0, 4.0, 2.0, 3.0])
     steps = constant_steps(1.0, 4).replace(action=np.arange(4), truncated=np.arange(4) == 3)
 
@@ -157,7 +161,7 @@ def test_one_vmap_sweeps_the_settings(kind):
         np.testing.assert_allclose(batches.data.reward[i], np.where(action == 3, 1, 1 + gamma))
 
 
-def test_gradients_pass_a_buffer_by_its_priorities():
+def test_gradients_pass_a_buffer_by_its_priorities(layout):
     def loss(x):
         buffer = jreplay.init(0.0, 2, sampler=jreplay.Prioritized(normalize="none"))
         buffer = jreplay.extend(buffer, np.ones(2), priority=jnp.stack([x, 2 * x + 1]))

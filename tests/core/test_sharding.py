@@ -12,12 +12,19 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import jreplay
 from jreplay import dqn
+from tests.helpers.devices import PREFERRED, cpu_mesh, cpus
+from tests.helpers.versions import (
+    set_mesh,
+    shard_map,
+)
+
+pytestmark = pytest.mark.usefixtures("cpu_by_default")
 
 KEY = jax.random.key(0)
 STREAMS, SLOTS = 8, 12
@@ -33,15 +40,16 @@ SAMPLERS = [
 
 
 def sharding(kind):
-    grid, both = np.reshape(jax.devices(), (2, 2)), ("data", "model")
+    both, explicit, automatic = ("data", "model"), AxisType.Explicit, AxisType.Auto
     mesh, axes = {
-        "automatic": (Mesh(grid.reshape(-1), ("data",)), "data"),
-        "explicit": (jax.make_mesh((4,), ("data",)), "data"),
-        "one axis of two": (jax.make_mesh((2, 2), both), "model"),
-        "both axes": (Mesh(grid, both), both[::-1]),
-        "mixed axes": (jax.make_mesh((2, 2), both, (AxisType.Explicit, AxisType.Auto)), "model"),
+        "automatic": (((4,), ("data",)), "data"),
+        "explicit": (((4,), ("data",), explicit), "data"),
+        "one axis of two": (((2, 2), both, PREFERRED, PREFERRED), "model"),
+        "both axes": (((2, 2), both), both[::-1]),
+        "mixed axes": (((2, 2), both, explicit, automatic), "model"),
+        "preferred": (((4,), ("data",), PREFERRED), "data"),
     }[kind]
-    return NamedSharding(mesh, P(axes))
+    return NamedSharding(cpu_mesh(*mesh), P(axes))
 
 
 on_both_meshes = pytest.mark.parametrize("kind", ["automatic", "explicit"])
@@ -97,12 +105,14 @@ def every_verb(where):
     cleared = jreplay.update(jreplay.clear(buffer), batch.id, np.ones(8))
     queue = jreplay.init(0.0, 96, streams=(4, 2), when_full=jreplay.Reject(), sharding=where)
     queue, popped = jreplay.pop(jreplay.extend(queue, data.reward, mask=mask), 2)
-    lottery = jreplay.init(0, 16, streams=(4, 2), when_full=jreplay.Reservoir(KEY), sharding=where)
-    lottery = jreplay.extend(lottery, np.arange(160).reshape(20, 4, 2))
+    reservoir = jreplay.init(
+        0, 16, streams=(4, 2), when_full=jreplay.Reservoir(KEY), sharding=where
+    )
+    reservoir = jreplay.extend(reservoir, np.arange(160).reshape(20, 4, 2))
     facts = [jreplay.size(buffer), jreplay.is_full(buffer), jreplay.is_full(small)]
     facts += [jreplay.stats(buffer), jreplay.stats(cleared), jreplay.stats(queue)]
     facts += [jreplay.space(buffer), popped.replace(id=None)]
-    return [buffer, small, queue, lottery], facts
+    return [buffer, small, queue, reservoir], facts
 
 
 @functools.cache
@@ -122,7 +132,7 @@ def unsharded_twin():
 def test_every_verb_agrees_with_an_unsharded_twin(kind, how):
     where = sharding(kind)
     program = functools.partial(every_verb, where)
-    with jax.set_mesh(where.mesh) if "set_mesh" in how else contextlib.nullcontext():
+    with set_mesh(where.mesh) if "set_mesh" in how else contextlib.nullcontext():
         buffers, facts = (jax.jit(program) if "jit" in how else program)()
         listed = list(map(jreplay.contents, buffers))
     assert_same((listed, facts), unsharded_twin())
@@ -134,8 +144,8 @@ def test_every_verb_agrees_with_an_unsharded_twin(kind, how):
     [
         ("automatic", jreplay.Items(), jreplay.Uniform()),
         ("automatic", jreplay.Transitions(n=3, stack=2), jreplay.Prioritized(normalize="none")),
-        ("explicit", jreplay.Sequences(3, time_major=True), jreplay.Prioritized()),
-        ("explicit", jreplay.Hindsight(3), jreplay.Ranked(normalize="buffer")),
+        ("preferred", jreplay.Sequences(3, time_major=True), jreplay.Prioritized()),
+        ("preferred", jreplay.Hindsight(3), jreplay.Ranked(normalize="buffer")),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
@@ -181,7 +191,7 @@ def test_init_never_builds_the_whole_buffer_on_one_device(kind):
     assert 2**36 < memory.output_size_in_bytes + memory.temp_size_in_bytes < 1.01 * 2**36
 
 
-@pytest.mark.parametrize("kind", ["mixed axes", "explicit"])
+@pytest.mark.parametrize("kind", ["mixed axes", "preferred"])
 def test_vmap_sweeps_sharded_buffers(kind):
     def chances(alpha):
         sampler = jreplay.Prioritized(alpha=alpha, eps=0.0)
@@ -206,12 +216,12 @@ def test_vmap_over_a_stack_that_is_split_over_devices():
 
 def test_keys_come_back_from_contents():
     keys = jax.random.split(KEY, 4)
-    buffer = jreplay.add(jreplay.init(KEY, 8, streams=4, sharding=sharding("explicit")), keys)
+    buffer = jreplay.add(jreplay.init(KEY, 8, streams=4, sharding=sharding("preferred")), keys)
     assert_same(jax.random.key_data(jreplay.contents(buffer)), jax.random.key_data(keys))
 
 
 def test_a_donated_buffer_still_prints():
-    options = {"streams": 4, "sampler": jreplay.Prioritized(), "sharding": sharding("explicit")}
+    options = {"streams": 4, "sampler": jreplay.Prioritized(), "sharding": sharding("preferred")}
     buffer = jreplay.init(0.0, 8, **options)
     assert re.search(r"size=0, .*alpha=0\.6, .*shards=4", repr(buffer))
     jax.jit(jreplay.add, donate_argnums=0)(buffer, np.ones(4))
@@ -229,7 +239,7 @@ UNEVEN, WITH_EMPTY = [12, 12, 1, 0, 5, 2, 3, 9], [12, 7, 0, 0, 5, 2, 3, 9]
 def filled(sampler, lengths):
     """Returns a buffer of numbers, and each number's chance by the definition."""
     held = np.arange(SLOTS)[:, None] < np.array(lengths)
-    where = sharding("explicit")
+    where = sharding("preferred")
     buffer = jreplay.init(0, NUMBER.size, streams=STREAMS, sampler=sampler, sharding=where)
     chance = np.zeros(NUMBER.shape)
     for shard in np.unique(SHARD_OF[held]):
@@ -290,7 +300,7 @@ def test_shards_draw_independently_and_without_replacement():
 def flat_buffer():
     """One item a stream, equal to its stream's index, and the ids of all eight in order."""
     sampler = jreplay.Prioritized(alpha=1.0, eps=0.0)
-    buffer = jreplay.init(0, 8, streams=8, sampler=sampler, sharding=sharding("explicit"))
+    buffer = jreplay.init(0, 8, streams=8, sampler=sampler, sharding=sharding("preferred"))
     buffer = jreplay.add(buffer, np.arange(8))
     batch = jax.device_get(jreplay.sample(buffer, KEY, 64))
     return buffer, batch.id[np.unique(batch.data, return_index=True)[1]]
@@ -348,17 +358,19 @@ def test_other_shardings_are_refused():
     for spec in (P(), P(None, "data"), P("data", "model")):
         with pytest.raises(ValueError, match="must split the first stream axis and no other"):
             jreplay.init(0, 96, streams=(4, 2), sharding=NamedSharding(mesh, spec))
-    with pytest.raises(ValueError, match="Give them one AxisType"):
-        jreplay.init(
-            0, 96, streams=4, sharding=sharding("mixed axes").update(spec=P(mesh.axis_names))
-        )
-    for wrong in (mesh, P("data"), jax.devices()[0]):
+    for wrong in (mesh, P("data"), cpus()[0]):
         with pytest.raises(TypeError, match="sharding must be a NamedSharding"):
             jreplay.init(0, 96, streams=4, sharding=wrong)
 
 
+def test_one_split_over_axes_of_two_types_is_refused():
+    mesh = sharding("mixed axes").mesh
+    with pytest.raises(ValueError, match="Give them one AxisType"):
+        jreplay.init(0, 96, streams=4, sharding=NamedSharding(mesh, P(mesh.axis_names)))
+
+
 def test_a_sharded_buffer_inside_shard_map_is_refused():
-    mapped = functools.partial(jax.shard_map, mesh=sharding("explicit").mesh, out_specs=P())
+    mapped = functools.partial(shard_map, mesh=sharding("preferred").mesh, out_specs=P())
     with pytest.raises(ValueError, match="cannot be used inside shard_map"):
         jax.jit(mapped(jreplay.size, in_specs=P("data")))(flat_buffer()[0])
 
@@ -400,7 +412,7 @@ def own_loop(options, data, key):
     ("how", "view", "sampler", "when_full"),
     [
         ("automatic", jreplay.Sequences(2), SAMPLERS[1], jreplay.Overwrite()),
-        ("explicit", jreplay.Transitions(n=2), SAMPLERS[2], jreplay.Overwrite()),
+        ("preferred", jreplay.Transitions(n=2), SAMPLERS[2], jreplay.Overwrite()),
         ("automatic", jreplay.Items(), SAMPLERS[3], jreplay.Reject()),
         ("pmap", jreplay.Hindsight(2), SAMPLERS[0], jreplay.Overwrite()),
     ],
@@ -411,7 +423,7 @@ def test_a_buffer_on_each_device_behaves_as_one_alone(how, view, sampler, when_f
     data, alone = steps(4, 15, 2), jax.jit(loop)
     expected = [alone(jax.tree.map(lambda x, i=i: x[i], data), KEY) for i in range(4)]
     if how == "pmap":
-        got = jax.pmap(loop, in_axes=(0, None))(data, KEY)
+        got = jax.pmap(loop, in_axes=(0, None), devices=cpus())(data, KEY)
     else:
 
         def local(data):
@@ -419,7 +431,7 @@ def test_a_buffer_on_each_device_behaves_as_one_alone(how, view, sampler, when_f
             return jax.tree.map(lambda x: x[None], results)
 
         specs = {"in_specs": P("data"), "out_specs": P("data")}
-        mapped = jax.shard_map(local, mesh=sharding(how).mesh, **specs)
+        mapped = shard_map(local, mesh=sharding(how).mesh, **specs)
         got = jax.jit(mapped)(jax.device_put(data, sharding(how)))
     assert_same(got, jax.tree.map(lambda *x: np.stack(x), *expected), rtol=1e-5)
 
@@ -448,7 +460,7 @@ def test_the_paths_of_large_buffers_keep_their_types_inside_shard_map(options):
         return lax.scan(cycle, jax.tree.map(lambda x: x[0], stack), items)[1]
 
     specs = {"in_specs": P("data"), "out_specs": P("data")}
-    mapped = jax.shard_map(local, mesh=sharding("both axes").mesh, **specs)
+    mapped = shard_map(local, mesh=sharding("both axes").mesh, **specs)
     sizes = jax.eval_shape(mapped, jax.eval_shape(jax.vmap(make), np.ones(2)), np.ones((2, 5, 64)))
     assert sizes.shape == (2,)
 
@@ -514,6 +526,6 @@ def test_a_learner_on_each_device_learns_alone(born):
 
     data, alone, learner = steps(4 * 5), jax.jit(train), linear_learner()
     specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
-    got = jax.jit(jax.shard_map(train, mesh=sharding("automatic").mesh, **specs))(learner, data)
+    got = jax.jit(shard_map(train, mesh=sharding("automatic").mesh, **specs))(learner, data)
     each = [alone(learner, jax.tree.map(lambda x, i=i: x[i : i + 5], data)) for i in (0, 5, 10, 15)]
     assert_same(got, jax.tree.map(lambda *x: np.concatenate(x), *each), rtol=1e-5)

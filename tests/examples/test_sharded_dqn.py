@@ -11,6 +11,14 @@ pytest.importorskip("gymnax")
 from examples import sharded_dqn
 
 
+@pytest.fixture(autouse=True)
+def several_devices(monkeypatch, cpu_by_default):
+    """The example takes the default platform's devices, and a machine may have one GPU."""
+    devices = jax.devices
+    monkeypatch.setattr(jax, "devices", lambda backend="cpu": devices(backend))
+    monkeypatch.setattr(jax, "device_count", lambda backend="cpu": len(devices(backend)))
+
+
 @pytest.mark.long
 def test_it_trains_in_place_on_every_device(tmp_path, monkeypatch):
     made = []

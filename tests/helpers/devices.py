@@ -6,7 +6,10 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tests.helpers.versions import require_explicit_meshes
+from tests.helpers.versions import HAS_EXPLICIT_MESHES, require_explicit_meshes
+
+# For tests that are not about the type of a mesh: explicit axes are the stricter, if JAX has them.
+PREFERRED = AxisType.Explicit if HAS_EXPLICIT_MESHES else AxisType.Auto
 
 
 def cpus():

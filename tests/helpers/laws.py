@@ -1,5 +1,7 @@
 """The law of each sampler in NumPy, and the means to compare draws with it."""
 
+import functools
+
 import jax
 import numpy as np
 from scipy import stats
@@ -34,9 +36,13 @@ def assert_follows(outcomes, law):
     assert stats.chisquare(counts, np.asarray(law) * counts.sum()).pvalue > 1e-4
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _draws(buffer, batches, size):
+    return jax.vmap(lambda key: jreplay.sample(buffer, key, size))(jax.random.split(KEY, batches))
+
+
 def draws(buffer, batches, size):
-    sample = jax.jit(jax.vmap(lambda buffer, key: jreplay.sample(buffer, key, size), (None, 0)))
-    return jax.device_get(sample(buffer, jax.random.split(KEY, batches)))
+    return jax.device_get(_draws(buffer, batches, size))
 
 
 def with_leaves(buffer, **values):

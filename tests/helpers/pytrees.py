@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 
+def is_key(leaf):
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def bits(leaf):
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         return leaf.dtype, leaf.shape, np.asarray(jax.random.key_data(leaf)).tobytes()
     return leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()
 

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jreplay
@@ -106,7 +105,7 @@ class Scenario:
         }
 
     def start(self):
-        return self.buffer(), jnp.zeros((BATCH, 2), jnp.uint32)
+        return self.buffer(), np.zeros((BATCH, 2), np.uint32)
 
     def play_round(self, carry, x):
         """Every verb once. The masks make the mix random, and the ids are a round old."""

@@ -1,12 +1,18 @@
 """A small buffer of each kind, plain input for it, and a program that calls every verb."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jreplay
+from tests.helpers.versions import (
+    enable_x64,
+)
+
+LAYOUTS = ["cpu", "gpu", "tpu"]
 
 KEY = jax.random.key(0)
 
@@ -27,8 +33,8 @@ SETUPS = {
 }
 
 
-def constant_steps(reward, *lead):
-    flags, obs = np.zeros(lead, bool), np.zeros((*lead, 2), np.float32)
+def constant_steps(reward, *lead, shape=(2,)):
+    flags, obs = np.zeros(lead, bool), np.zeros((*lead, *shape), np.float32)
     return jreplay.Step(
         obs=obs,
         action=np.zeros(lead, np.int32),
@@ -40,10 +46,11 @@ def constant_steps(reward, *lead):
 
 
 def every_verb(options, key):
-    buffer = jreplay.init(constant_steps(np.float32(1)), 16, streams=2, **options)
+    steps = functools.partial(constant_steps, shape=(9, 15))  # A TPU's layout pads such rows.
+    buffer = jreplay.init(steps(np.float32(1)), 16, streams=2, **options)
     mask, priority = jnp.ones((5, 2), jnp.int8), jnp.ones((5, 2), jnp.bfloat16)
-    buffer = jreplay.extend(buffer, constant_steps(1, 5, 2), mask=mask, priority=priority)
-    buffer = jreplay.truncate(jreplay.add(buffer, constant_steps(1.0, 2)), mask=mask[0])
+    buffer = jreplay.extend(buffer, steps(1, 5, 2), mask=mask, priority=priority)
+    buffer = jreplay.truncate(jreplay.add(buffer, steps(1.0, 2)), mask=mask[0])
     batch = jreplay.sample(buffer, key, 4, beta=jnp.float16(0.5))
     buffer = jreplay.update(buffer, batch.id, jnp.arange(4))
     buffer = jreplay.with_sampler(jreplay.resize(buffer, 16), jreplay.Prioritized())
@@ -58,6 +65,6 @@ def strict(x64):
     with (
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
-        jax.enable_x64(x64),
+        enable_x64(x64),
     ):
         yield

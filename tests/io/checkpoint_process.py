@@ -1,5 +1,6 @@
 """One of two processes, each with two devices, that share a buffer. Arguments: id, port, folder."""
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -19,6 +20,10 @@ def main(process, port, folder):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
+    # A busy machine may delay a heartbeat for long, and newer versions of JAX let us allow for it.
+    patience = {"heartbeat_timeout_seconds": 900}
+    if not patience.keys() <= inspect.signature(jax.distributed.initialize).parameters.keys():
+        patience = {}
     jax.distributed.initialize(
         coordinator_address=address,
         coordinator_bind_address=address,
@@ -26,7 +31,7 @@ def main(process, port, folder):
         process_id=process,
         cluster_detection_method="deactivate",
         initialization_timeout=900,
-        heartbeat_timeout_seconds=900,
+        **patience,
     )
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
     sampler, key = jreplay.Prioritized(alpha=1.0, eps=0.0), jax.random.key(0)

@@ -4,8 +4,6 @@ import collections
 import dataclasses
 import enum
 import functools
-import subprocess
-import sys
 from pathlib import Path
 
 import flax.serialization
@@ -18,8 +16,14 @@ import pytest
 import jreplay
 import jreplay.dqn
 from jreplay._io.checkpoint import description, verbs
+from jreplay._kernels import platforms
+from tests.helpers.devices import cpus
 from tests.helpers.pytrees import assert_same
 from tests.helpers.runs import STEP, play, random_turn, turn
+from tests.helpers.setups import LAYOUTS
+from tests.helpers.versions import (
+    enable_x64,
+)
 
 
 @pytest.fixture
@@ -68,7 +72,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_resumed_run_is_the_uninterrupted_one(name, tmp_path, three_parts):
+def test_a_resumed_run_is_the_uninterrupted_one(name, layout, tmp_path, three_parts):
     make, steps, turns = RUNS[name]
     buffer, rng, traces = make(), np.random.default_rng(0), []
     streams, stacked = buffer._config.streams, buffer._stacked
@@ -91,7 +95,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(name, tmp_path, three_parts):
     assert len(traces) == 1
 
 
-def test_priorities_that_a_uniform_sampler_keeps_survive(tmp_path):
+def test_priorities_that_a_uniform_sampler_keeps_survive(layout, tmp_path):
     sampler = jreplay.Prioritized(alpha=1.0, eps=0.0)
     buffer = jreplay.extend(jreplay.init(0, 4, sampler=sampler), np.arange(2), priority=[1.0, 3.0])
     jreplay.save(tmp_path, jreplay.with_sampler(buffer, jreplay.Uniform()))
@@ -99,7 +103,8 @@ def test_priorities_that_a_uniform_sampler_keeps_survive(tmp_path):
     assert_same(jreplay.with_sampler(loaded, sampler), buffer)
 
 
-def test_containers_and_dtypes_come_back_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("layout", LAYOUTS, indirect=True)
+def test_containers_and_dtypes_come_back_bit_for_bit(layout, tmp_path):
     every = np.arange(2**16, dtype=np.uint16).reshape(2, -1)  # With every kind of NaN.
     items = {
         "floats": [every.view(jnp.bfloat16), every.astype(np.uint8).view(jnp.float8_e4m3fn)],
@@ -211,10 +216,11 @@ def test_a_like_of_another_rule_or_stack_is_refused(tmp_path):
 
 def test_like_gives_the_device_but_no_value(filled, saved):
     buffer, make = filled
-    like = jax.device_put(make(sampler=jreplay.Prioritized(alpha=0.1)), jax.devices()[2])
-    loaded = jreplay.load(saved, like=like)
+    like = jax.device_put(make(sampler=jreplay.Prioritized(alpha=0.1)), cpus()[2])
+    with platforms.forced(platforms.platform_of()):  # The saved buffer has the default's layout.
+        loaded = jreplay.load(saved, like=like)
     assert_same(loaded, buffer)
-    assert all(leaf.devices() == {jax.devices()[2]} for leaf in jax.tree.leaves(loaded))
+    assert all(leaf.devices() == {cpus()[2]} for leaf in jax.tree.leaves(loaded))
     assert jreplay.size(like) == 0
     assert not any(leaf.committed for leaf in jax.tree.leaves(jreplay.load(saved, like=make())))
 
@@ -234,7 +240,7 @@ def test_what_was_cleared_or_popped_is_not_written(filled, tmp_path):
 
 
 def test_wide_fields_need_x64(tmp_path):
-    with jax.enable_x64():
+    with enable_x64():
         buffer = jreplay.add(jreplay.init({"t": 0.0}, 4), {"t": 0.1})
         jreplay.save(tmp_path, buffer)
         assert jreplay.contents(jreplay.load(tmp_path))["t"].tolist() == [0.1]
@@ -295,8 +301,3 @@ def test_a_train_state_round_trips_through_flax(filled):
             flax.serialization.from_bytes(target | {"buffer": jax.eval_shape(other)}, data)
     with pytest.raises(ValueError, match="not a buffer"):
         flax.serialization.from_bytes(target | {"w": buffer}, data)
-
-
-def test_importing_jreplay_does_not_import_orbax():
-    code = "import sys, jreplay; assert not {'orbax', 'flax', 'optax'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(jreplay.__file__).parents[1])

@@ -9,6 +9,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 
@@ -46,13 +47,19 @@ def path(original, tmp_path):
     return shutil.copytree(original, tmp_path / "checkpoint")
 
 
+def on_a_cpu(target, *args):
+    """A GPU's compiler writes files, which the limits of these tests would stop."""
+    jax.config.update("jax_platforms", "cpu")
+    target(*args)
+
+
 def in_child(target, *args):
     """Returns the exit code. The children are forked from a process that has done the imports."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         pytest.skip("needs POSIX signals and limits")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["jreplay", "orbax.checkpoint", "pytest"])
-    child = context.Process(target=target, args=args)
+    child = context.Process(target=on_a_cpu, args=(target, *args))
     child.start()
     child.join()
     return child.exitcode

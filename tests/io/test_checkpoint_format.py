@@ -28,7 +28,7 @@ def key_data(seeds):
     return [[0, seed] for seed in seeds]
 
 
-def test_episodes_under_a_ranked_sampler():
+def test_episodes_under_a_ranked_sampler(layout):
     """Two streams of 6 slots took steps t = 0 to 6; stream 0 terminated at t = 3.
 
     With x = 10 * stream + t: obs x, next_obs x + 1, action -x, reward t, key x, priority x + 1.
@@ -57,7 +57,7 @@ def test_episodes_under_a_ranked_sampler():
         np.testing.assert_array_equal(batch.data.discount, discount)
 
 
-def test_a_memory_with_a_prioritized_reservoir():
+def test_a_memory_with_a_prioritized_reservoir(layout):
     """A reservoir of 4 was offered [n, (key n,)] at priority n, for n = 1 to 10, and one NaN."""
     memory = jreplay.Memory.load(VERSION_1 / "reservoir")
     n, (keys,) = memory.contents()
@@ -181,7 +181,7 @@ def test_a_name_from_a_later_release_is_refused(place, tmp_path):
         jreplay.load(edited(tmp_path, later))
 
 
-def test_what_is_written_today_is_version_1(tmp_path, monkeypatch):
+def test_what_is_written_today_is_version_1(layout, tmp_path, monkeypatch):
     jreplay.Memory.load(VERSION_1 / "reservoir").save(tmp_path / "reservoir")
     monkeypatch.setattr(verbs, "_slots_per_part", lambda *_: 4)
     jreplay.save(tmp_path / "episodes", jreplay.load(VERSION_1 / "episodes"))

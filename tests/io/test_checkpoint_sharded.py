@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType
 
 import jreplay
+from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import assert_same
 from tests.helpers.runs import STEP, play, random_turn, turn
+from tests.helpers.versions import (
+    set_mesh,
+)
 
-
-def over(devices, axis_type=AxisType.Auto):
-    mesh = Mesh(np.array(jax.devices()[:devices]), ("data",), axis_types=(axis_type,))
-    return NamedSharding(mesh, PartitionSpec("data"))
+pytestmark = pytest.mark.usefixtures("cpu_by_default")
 
 
 def episodes(sharding):
@@ -51,12 +52,12 @@ def test_a_run_resumes_on_as_many_shards(run):
 
 
 @pytest.mark.parametrize(
-    ("shards", "axis_type"), [(2, AxisType.Explicit), (1, AxisType.Auto), (None, None)]
+    ("shards", "axis_type"), [(2, PREFERRED), (1, AxisType.Auto), (None, None)]
 )
 def test_four_shards_load_onto_fewer(shards, axis_type, run):
     path, buffer, id, _ = run
     like = shards and episodes(over(shards, axis_type))
-    with jax.set_mesh(over(4).mesh):  # The mesh of the moment has no say.
+    with set_mesh(over(4).mesh):  # The mesh of the moment has no say.
         loaded = jreplay.load(path, like=like)
     assert_placed_like(loaded, like or episodes(None))
     assert_same(jreplay.contents(loaded), jreplay.contents(buffer))
@@ -87,7 +88,7 @@ def test_one_shard_loads_onto_four_and_a_reservoir_goes_on(tmp_path):
 
 
 def test_a_stack_from_pmap_keeps_a_buffer_on_each_device(tmp_path):
-    stack = jax.pmap(lambda x: jreplay.add(jreplay.init(0, 3), x))(jnp.arange(4))
+    stack = jax.pmap(lambda x: jreplay.add(jreplay.init(0, 3), x), devices=cpus())(jnp.arange(4))
     jreplay.save(tmp_path, stack)
     loaded = jreplay.load(tmp_path, like=stack)
     assert_same(loaded, stack)

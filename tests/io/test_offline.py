@@ -7,10 +7,10 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay._io.datasets import loader
+from tests.helpers.devices import over
 
 ENDINGS = [(5, "terminal"), (4, "timeout"), (1, "terminal"), (1, "timeout"), (3, "both"), (6, None)]
 
@@ -58,10 +58,6 @@ def assert_holds(buffer, data):
         extras=data.get("extras"),
     )
     jax.tree.map(np.testing.assert_array_equal, jreplay.contents(buffer), expected)
-
-
-def sharding(devices):
-    return NamedSharding(Mesh(jax.devices()[:devices], ("data",)), PartitionSpec("data"))
 
 
 @pytest.fixture
@@ -226,13 +222,13 @@ def test_items_are_divided_evenly():
 
 
 def test_sharding_gives_every_device_episodes():
-    buffer = jreplay.from_arrays(columns(), sharding=sharding(4))
+    buffer = jreplay.from_arrays(columns(), sharding=over(4))
     assert_holds(buffer, closed())
     batch = jreplay.sample(buffer, jax.random.key(0), 8)
     assert np.asarray(batch.valid).all()
     assert len(batch.valid.sharding.device_set) == 4
     with pytest.raises(ValueError, match="leaves 3 of 4 shards with nothing to draw"):
-        jreplay.from_arrays(stacked(episodes()[0]), sharding=sharding(4))
+        jreplay.from_arrays(stacked(episodes()[0]), sharding=over(4))
 
 
 def test_a_view_longer_than_the_data_still_fits():

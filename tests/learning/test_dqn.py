@@ -6,12 +6,19 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx, serialization
+from jax.sharding import AxisType
 
 import jreplay
 from jreplay import dqn
+from tests.helpers.devices import over
 from tests.helpers.laws import assert_follows
 from tests.helpers.pytrees import pointers, types
 from tests.helpers.setups import strict
+from tests.helpers.versions import (
+    set_mesh,
+)
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 KEY = jax.random.key(0)
 SGD = optax.sgd(0.5)
@@ -62,8 +69,8 @@ def test_one_update_by_hand(double, flags, target):
     )
     error = target - 2
     assert_equal(learner.params["kernel"] - ONLINE, [[0, 0.5 * error], [0, 0], [0, 0]])
-    assert metrics == dqn.Metrics(
-        loss=error**2 / 2, q=2, td_error=error, grad_norm=error, learned=True
+    assert metrics.replace(grad_norm=float(metrics.grad_norm)) == dqn.Metrics(
+        loss=error**2 / 2, q=2, td_error=error, grad_norm=pytest.approx(error), learned=True
     )
 
 
@@ -398,6 +405,7 @@ def test_gradients_can_be_accumulated():
 
 def test_epsilon_greedy_takes_values_split_over_an_explicit_mesh():
     q = np.eye(4, dtype=np.float32)[::-1]
-    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        action = dqn.epsilon_greedy(jax.random.key(0), jax.device_put(q, jax.P("data")), 0.0)
+    split = over(4, AxisType.Explicit)
+    with set_mesh(split.mesh):
+        action = dqn.epsilon_greedy(jax.random.key(0), jax.device_put(q, split), 0.0)
     assert action.tolist() == [3, 2, 1, 0]

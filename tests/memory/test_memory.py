@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay import Memory, _memory
+from tests.helpers.devices import cpus, over
 from tests.helpers.pytrees import assert_same
 
 EXACT = jreplay.Prioritized(alpha=1.0, eps=0.0)
@@ -31,7 +31,12 @@ def holding(*items, **options):
     return memory
 
 
-def test_it_behaves_like_a_deque():
+def distinct(numbers):
+    """Rounded, since an accelerator's powers and quotients may be off in the last bit."""
+    return {round(number, 6) for number in numbers.tolist()}
+
+
+def test_it_behaves_like_a_deque(layout):
     memory, deque, rng = (
         Memory(4, sampler=EXACT),
         collections.deque(maxlen=4),
@@ -65,10 +70,10 @@ def test_update_resize_and_with_sampler():
     memory.update(batch.id, np.where(batch.data == 4, -9.0, batch.data))
     memory.resize(2)
     assert memory.contents().tolist() == [3, 4] and memory.is_full()
-    assert set(memory.sample(8).probability.tolist()) == {0.25, 0.75}
-    assert set(memory.sample(8, beta=0.0).weight.tolist()) == {1.0}
+    assert distinct(memory.sample(8).probability) == {0.25, 0.75}
+    assert distinct(memory.sample(8, beta=0.0).weight) == {1.0}
     memory.set_sampler(jreplay.Uniform())
-    assert set(memory.sample(8).probability.tolist()) == {0.5}
+    assert distinct(memory.sample(8).probability) == {0.5}
 
 
 def test_draws_follow_the_seed_and_never_repeat():
@@ -125,7 +130,7 @@ def test_an_empty_memory():
             method()
     for item in (2, 3, 1):
         memory.add(item, priority=item)
-    assert set(memory.sample(8).probability.tolist()) == {0.25, 0.75}
+    assert distinct(memory.sample(8).probability) == {0.25, 0.75}
     memory.clear()
     with pytest.raises(ValueError, match="empty"):
         memory.sample(8)
@@ -136,7 +141,7 @@ def starts_small(monkeypatch):
     monkeypatch.setattr(_memory, "_FIRST_CAPACITY", 4)
 
 
-def test_without_a_capacity_it_grows_and_ids_stay_good(starts_small):
+def test_without_a_capacity_it_grows_and_ids_stay_good(layout, starts_small):
     memory = Memory(None, sampler=EXACT)
     memory.add(0, priority=1)
     early = memory.sample(8)
@@ -146,7 +151,7 @@ def test_without_a_capacity_it_grows_and_ids_stay_good(starts_small):
     assert memory.contents().tolist() == list(range(40)) and not memory.is_full()
     memory.update(early.id, np.full(8, 39))
     batch = memory.sample(8)
-    assert set(batch.probability[batch.data == 0].tolist()) == {0.5}
+    assert distinct(batch.probability[batch.data == 0]) == {0.5}
 
 
 def test_growing_leaves_room_for_final_observations(starts_small):
@@ -167,7 +172,7 @@ def test_resize_starts_and_stops_the_growth():
 
 
 def test_storage_stays_on_its_device_and_batches_come_to_the_default_one(tmp_path):
-    first, home, other = jax.devices()[:3]
+    first, (home, other) = jax.devices()[0], cpus()[1:3]
     memory = holding(1, 2, device=home)
     memory.add(jax.device_put(3, other), priority=jnp.float32(3))
     batch = memory.sample(8)
@@ -301,7 +306,7 @@ def test_the_cost_of_a_call_does_not_follow_the_capacity(monkeypatch):
     assert len(scratch) == 3 and max(scratch.values()) < 100_000
 
 
-def test_a_loaded_memory_goes_on_drawing_and_growing(tmp_path, starts_small):
+def test_a_loaded_memory_goes_on_drawing_and_growing(layout, tmp_path, starts_small):
     memory = Memory(None, seed=5, sampler=EXACT)
     for n in range(1, 6):
         memory.add(n, priority=n)
@@ -336,15 +341,14 @@ def test_a_buffer_loads_as_a_memory_of_its_capacity(tmp_path):
 
 
 def test_a_sharded_memory_loads_onto_other_devices(tmp_path):
-    def over(devices):
-        mesh = Mesh(np.array(jax.devices()[:devices]), ("data",))
-        return Memory(8, example=0, streams=4, sharding=NamedSharding(mesh, PartitionSpec("data")))
+    def sharded(devices):
+        return Memory(8, example=0, streams=4, sharding=over(devices))
 
-    memory = over(4)
+    memory = sharded(4)
     memory.add(np.arange(4))
     memory.sample(4)
     memory.save(tmp_path)
-    batch = Memory.load(tmp_path, like=over(2)).sample(64)
+    batch = Memory.load(tmp_path, like=sharded(2)).sample(64)
     assert set(batch.data.tolist()) == {0, 1, 2, 3} and len(batch.data.devices()) == 2
 
 

@@ -14,6 +14,8 @@ from jreplay import Prioritized, Ranked, Uniform
 from tests.helpers.laws import SAMPLERS, assert_follows, draws, law_of, with_leaves
 from tests.helpers.setups import KEY, constant_steps
 
+pytestmark = pytest.mark.usefixtures("layout")
+
 MOST = 2**31 - 1
 LARGEST = float(np.finfo(np.float32).max)
 SIZE = 37
@@ -21,7 +23,7 @@ PRIORITY = np.random.default_rng(0).lognormal(size=SIZE) * (-1) ** np.arange(SIZ
 
 
 @functools.cache
-def drawn_by(name):
+def drawn_by(name, layout):
     """Items 0 to SIZE - 1 lie in three uneven streams, of which one has wrapped."""
     mask = np.arange(25)[:, None] < np.array([25, 4, 13])
     item = np.zeros(mask.shape, int)
@@ -34,30 +36,30 @@ def drawn_by(name):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_frequencies_and_probabilities_follow_the_law(name):
-    batch, law = drawn_by(name)
+def test_frequencies_and_probabilities_follow_the_law(name, layout):
+    batch, law = drawn_by(name, layout)
     assert_follows(batch.data, law)
     np.testing.assert_allclose(batch.probability, law[batch.data], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_any_slice_of_a_batch_is_fair(name):
-    batch, law = drawn_by(name)
+def test_any_slice_of_a_batch_is_fair(name, layout):
+    batch, law = drawn_by(name, layout)
     for rows in (0, 5, 11, np.s_[:4], np.s_[1::3]):
         assert_follows(batch.data[:, rows], law)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_full_weights_make_a_mean_unbiased(name):
-    batch, _ = drawn_by(name)
+def test_full_weights_make_a_mean_unbiased(name, layout):
+    batch, _ = drawn_by(name, layout)
     values = np.abs(PRIORITY)
     estimates = (batch.weight * values[batch.data]).mean(axis=1)
     assert abs(estimates.mean() - values.mean()) < 4 * stats.sem(estimates) + 1e-6
 
 
 @pytest.mark.parametrize("name", ["uniform", "prioritized, independent", "ranked, independent"])
-def test_unstratified_rows_are_independent(name):
-    batch, law = drawn_by(name)
+def test_unstratified_rows_are_independent(name, layout):
+    batch, law = drawn_by(name, layout)
     coarse = np.bincount(np.arange(SIZE) % 4, law)
     assert_follows(
         batch.data[:, 0] % 4 * 4 + batch.data[:, 1] % 4, np.outer(coarse, coarse).ravel()
@@ -65,8 +67,8 @@ def test_unstratified_rows_are_independent(name):
 
 
 @pytest.mark.parametrize("name", ["prioritized", "ranked"])
-def test_a_stratified_batch_holds_each_item_about_as_often_as_expected(name):
-    batch, law = drawn_by(name)
+def test_a_stratified_batch_holds_each_item_about_as_often_as_expected(name, layout):
+    batch, law = drawn_by(name, layout)
     counts = (batch.data[:, :, None] == np.arange(SIZE)).sum(axis=1)
     assert np.abs(counts - 12 * law).max() < 2
 
@@ -143,9 +145,9 @@ def test_huge_priorities_overflow_no_sum(alpha, normalize):
 def test_zero_mass_is_never_drawn_but_counts_in_size(alpha):
     sampler = Prioritized(alpha=alpha, beta=1, eps=0, normalize="buffer")
     buffer = four(sampler, np.array([0, 1e-20, 0, 1e-20]))
-    np.testing.assert_allclose(chances(buffer), [0, 0.5, 0, 0.5])
+    np.testing.assert_allclose(chances(buffer), [0, 0.5, 0, 0.5], rtol=1e-6)
     assert jreplay.size(buffer) == 4
-    np.testing.assert_allclose(jreplay.sample(buffer, KEY, 256).weight, 1)
+    np.testing.assert_allclose(jreplay.sample(buffer, KEY, 256).weight, 1, rtol=1e-6)
     batch = jreplay.sample(jreplay.update(buffer, ids_of(buffer), np.zeros(4)), KEY, 256)
     assert not np.any([batch.valid, batch.weight, batch.probability])
 
@@ -209,11 +211,11 @@ def test_tied_ranks_favour_no_stream_much():
 def test_a_masked_row_of_an_update_changes_nothing():
     buffer = jreplay.init(0, 2, sampler=jreplay.Prioritized(alpha=1.0, eps=0.0))
     buffer = jreplay.extend(buffer, np.arange(2))
-    batch = jreplay.sample(buffer, jax.random.key(0), 2)
+    batch = jax.device_get(jreplay.sample(buffer, jax.random.key(0), 2))
     for mask, chance in [(np.array([True, False]), 0.75), (False, 0.5)]:
         updated = jreplay.update(buffer, batch.id, np.array([3.0, np.nan]), mask=mask)
-        after = jreplay.sample(updated, jax.random.key(0), 2)
-        assert after.probability[after.data == batch.data[0]][0] == chance
+        after = jax.device_get(jreplay.sample(updated, jax.random.key(0), 2))
+        assert after.probability[after.data == batch.data[0]][0] == pytest.approx(chance)
         assert jreplay.stats(updated).stale_ids == jreplay.stats(updated).nonfinite_priorities == 0
     with pytest.raises(ValueError, match=r"mask must be one flag or have shape \(2,\)"):
         jreplay.update(buffer, batch.id, np.ones(2), mask=np.ones(3, bool))

@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import jreplay
+from tests.helpers.devices import PREFERRED, over
 from tests.helpers.laws import SAMPLERS, assert_follows, draws, law_of, with_leaves
 from tests.helpers.setups import KEY
 
@@ -51,7 +52,7 @@ def test_masked_offers_do_not_count():
     assert_follows(kept // 2, np.full(20, 1 / 20))
 
 
-def test_after_clear_the_law_starts_anew_with_new_luck():
+def test_after_clear_the_law_starts_anew_with_new_draws():
     first = jreplay.extend(reservoir(10, 2000), offers(40, 2000))
     second = held(jreplay.extend(jreplay.clear(first), offers(40, 2000)), 2000)
     assert_follows(second, np.full(40, 1 / 40))
@@ -76,7 +77,7 @@ def test_the_chance_is_right_after_billions_of_offers(before):
 
 
 @pytest.mark.parametrize("name", ["uniform", "distinct", "prioritized", "ranked"])
-def test_extend_equals_scanned_add_and_draws_follow_the_sampler(name):
+def test_extend_equals_scanned_add_and_draws_follow_the_sampler(name, layout):
     rng, items = np.random.default_rng(0), np.arange(120).reshape(60, 2)
     mask, priority = rng.random((60, 2)) < 0.7, rng.uniform(1, 9, (60, 2))
     empty = reservoir(5, 2, sampler=SAMPLERS[name])
@@ -126,10 +127,11 @@ def test_vmap_gives_each_key_its_own_reservoir():
     assert kept[0] != kept[1] == jreplay.contents(fill(keys[1])).tolist()
 
 
+@pytest.mark.usefixtures("cpu_by_default")  # The bits of an rbg key depend on the platform.
 def test_sharding_does_not_change_what_any_kind_of_key_keeps():
     items = np.arange(400).reshape(100, 4)
     rule = jreplay.Reservoir(jax.random.key(0, impl="rbg"))
-    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    sharding = over(2, PREFERRED)
     whole, split = (
         jreplay.contents(
             jreplay.extend(jreplay.init(0, 16, streams=4, when_full=rule, sharding=s), items)
