@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jreplay
 from jreplay import dqn
@@ -73,6 +72,8 @@ def exact_products():
 
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
+    from tests.helpers.networks import nnx  # Helpers must load after `register_assert_rewrite`.
+
     step = jreplay.Step(
         obs=np.zeros(4),
         action=0,

@@ -18,6 +18,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     text, names = page.read_text(), {"__name__": "page"}
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
+        if "import nnx" in block[1]:
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         try:
             exec(compile(lines_before + block[1], str(page), "exec"), names)
         except ModuleNotFoundError as error:

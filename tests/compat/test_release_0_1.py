@@ -14,6 +14,7 @@ import pytest
 import jreplay
 from jreplay._kernels import platforms
 from tests.data.release_0_1 import recipes
+from tests.helpers.networks import HAS_NNX
 from tests.helpers.scenario import (
     Scenario,
     add_to,
@@ -34,7 +35,14 @@ def read(name):
 
 
 def unpickled(name):
-    return pickle.loads(read(f"{name}.pickle"))
+    try:
+        return pickle.loads(read(f"{name}.pickle"))
+    except ModuleNotFoundError as error:
+        # JAX pickles a tree structure or a key under the name of a private module, which a JAX
+        # older than the writer's may lack. The release never ran on those.
+        if jax.__version_info__ >= (0, 10, 2) or error.name.split(".")[0] not in ("jax", "jaxlib"):
+            raise
+        pytest.skip(f"JAX 0.10.2 pickled a class of {error.name}, which this older JAX lacks")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +51,9 @@ def train_states():
     with platforms.forced("cpu"):
         buffers = {name: recipes.empty(name) for name in recipes.BUFFERS}
         buffers["reservoir"] = recipes.empty_reservoir(seed=99)
-    target = {"learner": recipes.nnx_learner(), "buffers": buffers}
+    # The two kinds of network have the same arrays.
+    learner = recipes.nnx_learner() if HAS_NNX else recipes.linen_learner(recipes.MOMENTUM)
+    target = {"learner": learner, "buffers": buffers}
 
     def restore(source):
         if source == "flax":
@@ -144,6 +154,9 @@ def test_a_memory_without_an_example_takes_its_first_item():
 
 def test_settings_keep_their_values():
     assert unpickled("settings") == recipes.SETTINGS
+
+
+def test_a_reservoir_setting_keeps_its_key():
     rule = unpickled("reservoir_setting")
     assert isinstance(rule, jreplay.Reservoir)
     assert jax.random.key_data(rule.key).tolist() == [0, 1]

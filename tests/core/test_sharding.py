@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,7 +18,9 @@ from scipy import stats
 import jreplay
 from jreplay import dqn
 from tests.helpers.devices import PREFERRED, cpu_mesh, cpus
+from tests.helpers.networks import linear_learner
 from tests.helpers.versions import (
+    HAS_EXPLICIT_MESHES,
     set_mesh,
     shard_map,
 )
@@ -369,6 +370,13 @@ def test_one_split_over_axes_of_two_types_is_refused():
         jreplay.init(0, 96, streams=4, sharding=NamedSharding(mesh, P(mesh.axis_names)))
 
 
+@pytest.mark.skipif(HAS_EXPLICIT_MESHES, reason="this JAX has explicit meshes")
+def test_an_old_jax_refuses_an_explicit_mesh_and_names_the_version():
+    mesh = jax.make_mesh((4,), ("data",), devices=cpus(), axis_types=(AxisType.Explicit,))
+    with pytest.raises(ValueError, match=r"explicit axes .* need JAX 0\.7\.2 or later"):
+        jreplay.init(0, 96, streams=4, sharding=NamedSharding(mesh, P("data")))
+
+
 def test_a_sharded_buffer_inside_shard_map_is_refused():
     mapped = functools.partial(shard_map, mesh=sharding("preferred").mesh, out_specs=P())
     with pytest.raises(ValueError, match="cannot be used inside shard_map"):
@@ -468,14 +476,13 @@ def test_the_paths_of_large_buffers_keep_their_types_inside_shard_map(options):
 # The learner
 
 
-def linear_learner(key=KEY):
-    network = nnx.Linear(3, 2, rngs=nnx.Rngs(key))
-    return dqn.init(network, optax.sgd(0.01, momentum=0.5), loss="squared")
+def new_learner():
+    return linear_learner(KEY, 3, optax.sgd(0.01, momentum=0.5), loss="squared")
 
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "one axis of two"])
 def test_dqn_follows_the_unbiased_gradient_with_an_empty_shard(kind):
-    where, learner = sharding(kind), linear_learner()
+    where, learner = sharding(kind), new_learner()
     sampler = jreplay.Prioritized(alpha=1.0, beta=1.0, normalize="none")
     options = {"view": jreplay.Transitions(), "sampler": sampler, "sharding": where}
     buffer = jreplay.init(EXAMPLE, 400, streams=STREAMS, **options)
@@ -506,7 +513,7 @@ def test_a_scanned_dqn_exchanges_gradients_and_no_experience(kind):
 
     where = sharding(kind)
     options = {"view": jreplay.Transitions(), "sampler": jreplay.Prioritized(), "sharding": where}
-    carry = linear_learner(), jreplay.init(EXAMPLE, 800, streams=STREAMS, **options)
+    carry = new_learner(), jreplay.init(EXAMPLE, 800, streams=STREAMS, **options)
     data = jax.device_put(steps(6, STREAMS), NamedSharding(where.mesh, P(None, "data")))
     jreplay.assert_in_place(train, carry, data)
     assert set(collectives(train.lower(carry, data).compile())) == {1, 2, 6}  # Bias and kernel.
@@ -521,10 +528,10 @@ def test_a_learner_on_each_device_learns_alone(born):
 
         buffer = jreplay.init(EXAMPLE, 24, view=jreplay.Transitions())
         if born == "inside":
-            return lax.scan(turn, (linear_learner(), buffer), data)[0][0].params
+            return lax.scan(turn, (new_learner(), buffer), data)[0][0].params
         return dqn.update(learner, jreplay.extend(buffer, data), KEY, 2)[0].params
 
-    data, alone, learner = steps(4 * 5), jax.jit(train), linear_learner()
+    data, alone, learner = steps(4 * 5), jax.jit(train), new_learner()
     specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
     got = jax.jit(shard_map(train, mesh=sharding("automatic").mesh, **specs))(learner, data)
     each = [alone(learner, jax.tree.map(lambda x, i=i: x[i : i + 5], data)) for i in (0, 5, 10, 15)]

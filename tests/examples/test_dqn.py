@@ -8,6 +8,7 @@ import pytest
 
 import jreplay
 
+pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("gymnax")
 pytest.importorskip("matplotlib")
 

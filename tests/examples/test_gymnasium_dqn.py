@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 gym = pytest.importorskip("gymnasium")
+pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
 pytest.importorskip("tqdm")
 

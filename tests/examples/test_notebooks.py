@@ -83,6 +83,8 @@ def test_it_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     if any("import gymnax" in cell.source for cell in code_cells(notebook)):
         pytest.importorskip("gymnax")
+    if any("import nnx" in cell.source for cell in code_cells(notebook)):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     committed = plots(notebook)
     for cell in code_cells(notebook):  # Every line runs, with a twentieth of the training.
         cell.source = re.sub(r"(TURNS = .*)4000", r"\g<1>200", cell.source)

@@ -7,6 +7,7 @@ import pytest
 
 import jreplay
 
+pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
 pytest.importorskip("tqdm")
 

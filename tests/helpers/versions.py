@@ -15,7 +15,7 @@ else:
 
 set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh
 
-HAS_EXPLICIT_MESHES = hasattr(jax.sharding, "reshard")
+HAS_EXPLICIT_MESHES = jax.__version_info__ >= (0, 7, 2)
 
 
 def require_explicit_meshes():

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 from jax.sharding import AxisType
 
 import jreplay
 from jreplay import dqn
 from tests.helpers.devices import over
 from tests.helpers.laws import assert_follows
+from tests.helpers.networks import linear_learner, needs_nnx, nnx
 from tests.helpers.pytrees import pointers, types
 from tests.helpers.setups import strict
 from tests.helpers.versions import (
@@ -172,17 +173,20 @@ def test_vmap_equals_separate_learners():
         dqn.q_values(together[0], STATES)
 
 
-class Awkward(nnx.Module):
-    """Has statistics, random state, a tied layer and a weakly typed parameter."""
+def awkward(seed):
+    class Awkward(nnx.Module):
+        """Has statistics, random state, a tied layer and a weakly typed parameter."""
 
-    def __init__(self, rngs):
-        self.first = self.again = nnx.Linear(3, 3, rngs=rngs)
-        self.norm = nnx.BatchNorm(3, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.offset = nnx.Param(jnp.array(0.5))
+        def __init__(self, rngs):
+            self.first = self.again = nnx.Linear(3, 3, rngs=rngs)
+            self.norm = nnx.BatchNorm(3, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+            self.offset = nnx.Param(jnp.array(0.5))
 
-    def __call__(self, x):
-        return self.again(self.dropout(self.norm(self.first(x))))[:, :2] + self.offset[...]
+        def __call__(self, x):
+            return self.again(self.dropout(self.norm(self.first(x))))[:, :2] + self.offset[...]
+
+    return Awkward(nnx.Rngs(seed))
 
 
 class Scaled(linen.Module):
@@ -198,7 +202,7 @@ class Scaled(linen.Module):
 
 
 def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched():
-    network = Awkward(nnx.Rngs(0))
+    network = awkward(0)
     learner, buffer = dqn.init(network, ADAM), holding(STEP.replace(terminated=True))
     assert len(set(pointers(learner))) == len(pointers(learner))
     start, step = types(learner), jax.jit(learn, donate_argnums=(0, 1))
@@ -216,7 +220,7 @@ def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched(
 
 
 def test_a_network_with_random_state_goes_through_flax_serialization():
-    saved, other = Awkward(nnx.Rngs(0)), Awkward(nnx.Rngs(1))
+    saved, other = awkward(0), awkward(1)
     data = serialization.to_bytes(dqn.init(saved, ADAM))
     restored = dqn.network(serialization.from_bytes(dqn.init(other, ADAM), data))
     assert restored.dropout.rngs.key[...] == saved.dropout.rngs.key[...]
@@ -255,7 +259,9 @@ def test_strict_promotion_keeps_the_types_of_the_state(x64):
         (lambda: table(tau=0.1, target_period=5), "not both"),
         (lambda: table(tau=2), "tau must be from 0 to 1"),
         (lambda: table(loss="mse"), "loss must be one of 'huber', 'squared'"),
-        (lambda: dqn.init(jnp.tanh, SGD), "must be a Flax NNX or Linen module"),
+        pytest.param(
+            lambda: dqn.init(jnp.tanh, SGD), "must be a Flax NNX or Linen module", marks=needs_nnx
+        ),
         (lambda: dqn.init(linen.Dense(2), SGD), r"needs variables=network\.init"),
         (lambda: dqn.init(nnx.Dropout(0.5), SGD), "has no parameters"),
         (lambda: dqn.init(nnx.Dropout(0.5), SGD, variables={}), "variables is for Linen"),
@@ -376,14 +382,14 @@ def _one_step_buffer(capacity=100):
 
 
 def test_a_min_size_that_only_the_capacity_reaches_is_refused():
-    learner = dqn.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.sgd(0.1))
+    learner = linear_learner(KEY, 2, optax.sgd(0.1))
     with pytest.raises(ValueError, match="size is at most 3"):
         dqn.update(learner, _one_step_buffer(4), jax.random.key(0), 4)
 
 
 def test_polyak_averaging_of_bfloat16_parameters_does_not_stall():
-    network = nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    learner, buffer = dqn.init(network, optax.sgd(0.0), tau=0.001), _one_step_buffer()
+    learner = linear_learner(KEY, 2, optax.sgd(0.0), jnp.bfloat16, tau=0.001)
+    buffer = _one_step_buffer()
     learner = learner.replace(target_params=jax.tree.map(lambda x: x / 2, learner.target_params))
 
     def step(learner, key):
@@ -395,7 +401,7 @@ def test_polyak_averaging_of_bfloat16_parameters_does_not_stall():
 
 
 def test_gradients_can_be_accumulated():
-    learner = dqn.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.MultiSteps(optax.sgd(0.1), 2))
+    learner = linear_learner(KEY, 2, optax.MultiSteps(optax.sgd(0.1), 2))
     biases = []
     for _ in range(2):
         learner = dqn.update(learner, _one_step_buffer(), jax.random.key(0), 1)[0]

@@ -122,7 +122,7 @@ def test_vmap_gives_each_key_its_own_reservoir():
         return jreplay.extend(reservoir(10, key=key), offers(40, 1))
 
     keys = jax.random.split(KEY)
-    both = jax.vmap(fill)(keys)
+    both = jax.device_get(jax.vmap(fill)(keys))
     kept = [jreplay.contents(jax.tree.map(lambda x, i=i: x[i], both)).tolist() for i in range(2)]
     assert kept[0] != kept[1] == jreplay.contents(fill(keys[1])).tolist()
 

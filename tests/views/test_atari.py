@@ -14,6 +14,10 @@ FRAME = jax.ShapeDtypeStruct((84, 84), np.uint8)
 EXAMPLE = jreplay.Step(
     obs=FRAME, action=0, reward=0.0, next_obs=FRAME, terminated=False, truncated=False
 )
+# The suite's unoptimized code would take longer over these pixels than the optimizer does.
+optimized_sample = jax.jit(
+    jreplay.sample, static_argnums=2, compiler_options={"xla_backend_optimization_level": 2}
+)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +58,8 @@ def every_row(game, view):
     buffer = jreplay.init(example, CAPACITY, view=view, sampler=sampler)
     for rows in np.arange(STEPS).reshape(-1, CHUNK):
         buffer = jreplay.extend(buffer, jax.tree.map(lambda x, rows=rows: x[rows], frames))
-    data = jax.device_get(jreplay.sample(buffer, jax.random.key(0), int(jreplay.size(buffer))).data)
+    size = int(jreplay.size(buffer))
+    data = jax.device_get(optimized_sample(buffer, jax.random.key(0), size).data)
     for row in range(len(data.action)):
         yield jax.tree.map(lambda x, row=row: x[row], data)
 

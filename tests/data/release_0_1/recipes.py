@@ -6,12 +6,13 @@ The pickled learner refers to this module's names, so neither they nor the modul
 import jax
 import numpy as np
 import optax
-from flax import linen, nnx
+from flax import linen
 
 import jreplay
 from jreplay import dqn
 
 BATCH = 48
+MOMENTUM = optax.sgd(0.5, momentum=0.5)
 # Each is a capacity, the steps written to each of two streams, and the options of `init`.
 BUFFERS = {
     "items": (10, 9, {}),
@@ -106,16 +107,17 @@ def descend(gradients, state, params=None):
     return jax.tree.map(lambda gradient: -0.5 * gradient, gradients), state
 
 
-def linen_learner():
+def linen_learner(optimizer=optax.GradientTransformation(start_descent, descend)):
     variables = {"params": {"kernel": np.zeros((2, 2), np.float32)}}
-    optimizer = optax.GradientTransformation(start_descent, descend)
     return dqn.init(Table(), optimizer, variables=variables, loss="squared", tau=0.5)
 
 
 def nnx_learner():
+    from flax import nnx  # Beside some versions of JAX this fails, and the rest must still work.
+
     zeros = nnx.initializers.zeros_init()
     network = nnx.Linear(2, 2, use_bias=False, kernel_init=zeros, rngs=nnx.Rngs(0))
-    return dqn.init(network, optax.sgd(0.5, momentum=0.5), loss="squared", tau=0.5)
+    return dqn.init(network, MOMENTUM, loss="squared", tau=0.5)
 
 
 def learn(learner):
