@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jreplay
 from jreplay import dqn
@@ -54,8 +53,27 @@ def layout(request):
         yield request.param
 
 
+@pytest.fixture
+def cpu_by_default():
+    """Puts new arrays on a CPU, for tests that compare them exactly with those on a CPU mesh."""
+    if jax.default_backend() == "cpu":  # Naming the device would compile every program anew.
+        yield
+    else:
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
+
+
+@pytest.fixture
+def exact_products():
+    """By default, an accelerator rounds the factors of a matrix product to about three digits."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
+    from tests.helpers.networks import nnx  # Helpers must load after `register_assert_rewrite`.
+
     step = jreplay.Step(
         obs=np.zeros(4),
         action=0,

@@ -7,6 +7,7 @@ import pytest
 
 import jreplay
 
+pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
 pytest.importorskip("tqdm")
 
@@ -31,4 +32,4 @@ def test_two_agents_on_one_landmark_are_paid_once():
 
 
 def test_training_copies_no_buffer():
-    jreplay.assert_in_place(vdn.train, vdn.start(jax.random.key(0)), np.ones(TURNS))
+    jreplay.assert_in_place(vdn.train, jax.eval_shape(vdn.start, jax.random.key(0)), np.ones(TURNS))

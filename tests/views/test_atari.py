@@ -14,6 +14,10 @@ FRAME = jax.ShapeDtypeStruct((84, 84), np.uint8)
 EXAMPLE = jreplay.Step(
     obs=FRAME, action=0, reward=0.0, next_obs=FRAME, terminated=False, truncated=False
 )
+# The suite's unoptimized code would take longer over these pixels than the optimizer does.
+optimized_sample = jax.jit(
+    jreplay.sample, static_argnums=2, compiler_options={"xla_backend_optimization_level": 2}
+)
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +58,15 @@ def every_row(game, view):
     buffer = jreplay.init(example, CAPACITY, view=view, sampler=sampler)
     for rows in np.arange(STEPS).reshape(-1, CHUNK):
         buffer = jreplay.extend(buffer, jax.tree.map(lambda x, rows=rows: x[rows], frames))
-    data = jax.device_get(jreplay.sample(buffer, jax.random.key(0), int(jreplay.size(buffer))).data)
+    size = int(jreplay.size(buffer))
+    data = jax.device_get(optimized_sample(buffer, jax.random.key(0), size).data)
     for row in range(len(data.action)):
         yield jax.tree.map(lambda x, row=row: x[row], data)
+
+
+def same_pixels(got, expected):
+    """Several times as fast as NumPy's assertion, which looks for NaN."""
+    return got.dtype == expected.dtype and np.array_equal(got, expected)
 
 
 def episode_of(game):
@@ -69,8 +79,8 @@ def test_transitions_hold_the_stacks_of_gymnasium(game):
     for row in every_row(game, jreplay.Transitions(n=3, gamma=0.5, stack=STACK)):
         at = row.extras - 1
         window = [t for t in range(at, at + 3) if episode[t] == episode[at]]
-        np.testing.assert_array_equal(row.obs, game.obs[at], strict=True)
-        np.testing.assert_array_equal(row.next_obs, game.next_obs[window[-1]], strict=True)
+        assert same_pixels(row.obs, game.obs[at])
+        assert same_pixels(row.next_obs, game.next_obs[window[-1]])
         assert row.action == game.action[at]
         assert row.reward == sum(0.5 ** (t - at) * game.reward[t] for t in window)
         assert row.discount == (0 if game.terminated[window[-1]] else 0.5 ** len(window))
@@ -87,8 +97,8 @@ def test_sequences_hold_the_stacks_of_gymnasium(game, cross_episodes):
     for row in every_row(game, view):
         where, at = np.flatnonzero(row.mask), row.extras[row.mask] - 1
         np.testing.assert_array_equal(np.diff(at), 1)
-        np.testing.assert_array_equal(row.obs[where], game.obs[at], strict=True)
-        np.testing.assert_array_equal(row.obs[where + 1], game.next_obs[at], strict=True)
+        assert same_pixels(row.obs[where], game.obs[at])
+        assert same_pixels(row.obs[where + 1], game.next_obs[at])
         if not cross_episodes:
             assert not np.delete(row.obs, [*where, where[-1] + 1], axis=0).any()
         crossings += episode[at[0]] != episode[at[-1]]
