@@ -217,7 +217,7 @@ def check_update(buffer: Buffer, id: Any, priority: Any, mask: Any) -> tuple[Any
     if priority.shape != id.shape[:-1]:
         raise ValueError(
             f"priority must have shape {id.shape[:-1]}, one number for each id, got "
-            f"{priority.shape}. Nothing is broadcast: reduce the errors to one a row."
+            f"{priority.shape}. Nothing is broadcast: reduce the errors to one per row."
         )
     if priority.ndim < 2:
         config.share("The number of ids", priority.size)

@@ -52,7 +52,7 @@ def check_transition(transition: Transition, q: jax.Array) -> None:
         if getattr(leaf, "shape", None) != q.shape[:1]:
             raise ValueError(
                 f"The transition's {name} must have shape {q.shape[:1]} to go with action values "
-                f"{q.shape}, got {jax.tree.map(jnp.shape, leaf)}. Store one scalar a step."
+                f"{q.shape}, got {jax.tree.map(jnp.shape, leaf)}. Store one scalar per step."
             )
     if not jnp.issubdtype(transition.action.dtype, jnp.integer):
         raise TypeError(

@@ -20,7 +20,7 @@ from jreplay._views.hindsight import Hindsight
 
 
 def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_options: Any) -> Buffer:
-    """Returns a buffer that holds D4RL-style columns `[N, ...]`, one row a step, in time order.
+    """Returns a buffer that holds D4RL-style columns `[N, ...]`, one row per step, in order.
 
     An episode never borrows the next one's first observation. Without `next_observations`, a
     terminal step gets zeros as its `next_obs`; and the row of a timeout, like an unflagged last
@@ -35,7 +35,7 @@ def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_opti
             `[N, 1]`. All but the flags may be dicts of columns.
         **init_options: As in `init`. `view` defaults to `Transitions()`, and `capacity` to just
             enough; a smaller one is refused, except for a `Reservoir`. Each of the `streams`, by
-            default one a shard, gets whole episodes.
+            default one per shard, gets whole episodes.
 
     Examples:
         >>> buffer = jreplay.from_arrays({

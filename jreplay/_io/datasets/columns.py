@@ -94,7 +94,7 @@ def find_columns(source: Mapping[str, Any]) -> dict[str, PyTree]:
         if len(column.array) != len(first.array):
             raise ValueError(
                 f"{column.name} has {len(column.array)} rows, but {first.name} has "
-                f"{len(first.array)}. Every column needs one row a step."
+                f"{len(first.array)}. Every column needs one row per step."
             )
     if not len(first.array):
         raise ValueError("The columns have no rows.")
@@ -146,14 +146,14 @@ def _find(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
     if isinstance(value, jax.Array) or not isinstance(getattr(value, "dtype", None), np.dtype):
         value = np.asarray(as_array(name, value))
     if not value.shape:
-        raise ValueError(f"{name} must have one row a step, got a single value.")
+        raise ValueError(f"{name} must have one row per step, got a single value.")
     return Column(name, value, field_of(name, np.zeros(value.shape[1:], value.dtype)))
 
 
 def _as_flags(name: str, column: Any) -> Column:
     if not isinstance(column, Column) or column.field.shape not in ((), (1,)):
         got = f"shape {column.array.shape}" if isinstance(column, Column) else "a group"
-        raise ValueError(f"{name} must have shape [N] or [N, 1], one flag a step, got {got}.")
+        raise ValueError(f"{name} must have shape [N] or [N, 1], one flag per step, got {got}.")
     return dataclasses.replace(column, field=FLAG)
 
 
