@@ -6,6 +6,7 @@ A contender is a function `(case) -> (full state, cycle)`, where
 
 import functools
 import importlib.util
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +104,9 @@ def stacked_transition(window):
 
 
 def with_flashbax(case, device=None):
-    buffer = _flashbax_buffer(case, device or jax.default_backend())
+    # flashbax falls back to its CPU code for a device that JAX does not list.
+    with mock.patch("jax.devices"):
+        buffer = _flashbax_buffer(case, device or jax.default_backend())
 
     def stored(step):  # Its episodic buffers take the next observation from the next step.
         return {k: v for k, v in step.items() if k != "next_obs" or case.view == "items"}

@@ -28,6 +28,21 @@ def test_a_tiny_run_writes_its_tables(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "plot.png").stat().st_size > 1000
 
 
+@pytest.mark.filterwarnings("ignore:::flashbax")
+def test_flashbax_gets_its_gpu_code_without_a_gpu():
+    pytest.importorskip("flashbax")
+    case = Case("items", "prioritized", 64, 2, 2)
+
+    def program(device):
+        def one_cycle(step):
+            state, cycle = contenders.with_flashbax(case, device)
+            return cycle(state, step, jax.random.key(0))
+
+        return str(jax.make_jaxpr(one_cycle)(random_steps(case, np.random.default_rng(0))))
+
+    assert program("cpu") == program("cpu") != program("gpu")
+
+
 def test_flashbax_is_made_to_give_the_same_stacked_transitions():
     case = Case("frames", "uniform", 64, 1, 1)
     steps = random_steps(case, np.random.default_rng(0), STACK + N_STEP)

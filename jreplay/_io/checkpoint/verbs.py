@@ -144,7 +144,7 @@ def _check_on_hand(buffer: Any) -> None:
 def _check_loadable(shard: Shard, content: Json, placement: Placement) -> None:
     """Rehearses `load` on shapes alone, so that a bad checkpoint never replaces a good one."""
     manifest = json.loads(json.dumps(content))
-    known = scalars.rebuild(manifest["scalars"], manifest["buffer"], placement)
+    known = placement.put(scalars.rebuild(manifest["scalars"], manifest["buffer"], placement))
     blank = _blank.eval_shape(placement, shard.priority is not None, known)
     found, wanted = (jax.tree.leaves((x.store, x.priority)) for x in (shard, blank))
     for got, want in zip(found, wanted, strict=True):
