@@ -29,8 +29,9 @@ def noise(dtype, width=8):
     values = rng.integers(256, size=(ROWS, width * dtype.itemsize), dtype=np.uint8).view(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         words = values.view(f"u{dtype.itemsize}")
-        infinity = np.array(np.inf, dtype).view(words.dtype)
-        words[:, :4] = [infinity | 1, np.iinfo(words.dtype).max, 1 << (8 * dtype.itemsize - 1), 1]
+        infinity = np.array(np.inf, dtype).view(words.dtype).item()
+        special = [infinity | 1, np.iinfo(words.dtype).max, 1 << (8 * dtype.itemsize - 1), 1]
+        words[:, :4] = np.array(special, words.dtype)
     return values
 
 

@@ -23,6 +23,7 @@ from tests.helpers.versions import (
     HAS_EXPLICIT_MESHES,
     set_mesh,
     shard_map,
+    shard_map_of_loops,
 )
 
 pytestmark = pytest.mark.usefixtures("cpu_by_default")
@@ -398,6 +399,11 @@ def test_a_plain_buffer_refuses_explicitly_split_arrays():
 # A plain buffer on each device
 
 
+def shard_map_for(sampler):
+    has_loops = isinstance(sampler, jreplay.Ranked) or sampler == jreplay.Uniform(replace=False)
+    return shard_map_of_loops if has_loops else shard_map
+
+
 def own_loop(options, data, key):
     """Makes a buffer and scans it through every verb that keeps its type."""
     buffer = jreplay.init(EXAMPLE, 24, streams=2, **options)
@@ -439,7 +445,7 @@ def test_a_buffer_on_each_device_behaves_as_one_alone(how, view, sampler, when_f
             return jax.tree.map(lambda x: x[None], results)
 
         specs = {"in_specs": P("data"), "out_specs": P("data")}
-        mapped = shard_map(local, mesh=sharding(how).mesh, **specs)
+        mapped = shard_map_for(sampler)(local, mesh=sharding(how).mesh, **specs)
         got = jax.jit(mapped)(jax.device_put(data, sharding(how)))
     assert_same(got, jax.tree.map(lambda *x: np.stack(x), *expected), rtol=1e-5)
 
@@ -468,7 +474,7 @@ def test_the_paths_of_large_buffers_keep_their_types_inside_shard_map(options):
         return lax.scan(cycle, jax.tree.map(lambda x: x[0], stack), items)[1]
 
     specs = {"in_specs": P("data"), "out_specs": P("data")}
-    mapped = shard_map(local, mesh=sharding("both axes").mesh, **specs)
+    mapped = shard_map_for(options.get("sampler"))(local, mesh=sharding("both axes").mesh, **specs)
     sizes = jax.eval_shape(mapped, jax.eval_shape(jax.vmap(make), np.ones(2)), np.ones((2, 5, 64)))
     assert sizes.shape == (2,)
 

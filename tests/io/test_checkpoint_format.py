@@ -110,7 +110,7 @@ def test_the_stored_names_of_settings():
     ]:
         saved = described(step, **{role: setting})
         assert saved[role] == {"type": kind} | static
-        assert sorted(description.arguments(setting, static=False)) == numbers
+        assert sorted(setting._arguments(static=False)) == numbers
         assert description.complete(saved) == saved
     rules = jreplay.Overwrite(), jreplay.Reject(), jreplay.Reservoir(jax.random.key(0))
     names = [description.complete(described(when_full=rule))["when_full"] for rule in rules]

@@ -223,7 +223,8 @@ def test_a_network_with_random_state_goes_through_flax_serialization():
     saved, other = awkward(0), awkward(1)
     data = serialization.to_bytes(dqn.init(saved, ADAM))
     restored = dqn.network(serialization.from_bytes(dqn.init(other, ADAM), data))
-    assert restored.dropout.rngs.key[...] == saved.dropout.rngs.key[...]
+    (key,), (expected,) = (jax.tree.leaves(nnx.state(m, nnx.RngKey)) for m in (restored, saved))
+    assert key == expected
     assert_equal(restored.first.kernel[...], saved.first.kernel[...])
 
 
