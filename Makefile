@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all test-compilers lint docs bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
@@ -17,6 +17,15 @@ test: $(VENV)/has-examples $(VENV)/has-test
 
 test-all: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
 	$(PYTEST) $(PYTEST_ARGS)
+
+# A compiler without its device makes JAX complain at every start, so these get their own environment.
+COMPILERS ?= compile-gpu
+test-compilers: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-compilers
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-compilers/bin/python \
+		--editable '.[test,examples,$(COMPILERS)]'
+	JAX_PLATFORMS=cpu XLA_FLAGS= $(VENV)-compilers/bin/python -m pytest -q -n auto --maxprocesses 8 \
+		tests/accelerators $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
