@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from tests.helpers.networks import needs_recent_nnx
+
 gym = pytest.importorskip("gymnasium")
 pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
@@ -36,6 +38,7 @@ def recorded_envs(mode):
 
 
 @pytest.mark.parametrize("mode", gymnasium_dqn.MODES.values())
+@needs_recent_nnx
 def test_the_memory_holds_exactly_what_the_environments_did(mode):
     envs = recorded_envs(mode)
     _, memory, episodes = gymnasium_dqn.train(envs, mode, turns=60, seed=0)
@@ -59,6 +62,7 @@ def test_evaluation_counts_one_whole_episode_of_each_environment(mode):
 
 @pytest.mark.parametrize("autoreset", gymnasium_dqn.MODES)
 @pytest.mark.long
+@needs_recent_nnx
 def test_a_short_run_learns(autoreset, tmp_path, monkeypatch):
     flags = "--autoreset", autoreset, "--steps", "8000", "--out", str(tmp_path)
     monkeypatch.setattr("sys.argv", ["gymnasium_dqn.py", *flags])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jreplay
+from tests.helpers.networks import needs_recent_nnx
 
 pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
@@ -16,6 +17,7 @@ TURNS = 40
 
 
 @pytest.mark.long
+@needs_recent_nnx
 def test_both_agents_train_and_are_compared(tmp_path):
     r2d2.main(["--steps", str(r2d2.ENVS * TURNS), "--out", str(tmp_path)])
     catches = json.loads((tmp_path / "result.json").read_text())["catches"]
@@ -23,6 +25,7 @@ def test_both_agents_train_and_are_compared(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@needs_recent_nnx
 def test_a_replayed_window_gives_the_values_that_the_actor_saw(monkeypatch, exact_products):
     """While the network stands still, stored state and burn-in must recover the actor's state."""
     monkeypatch.setattr(r2d2.optax, "apply_updates", lambda network, changes: network)
@@ -39,5 +42,6 @@ def test_a_replayed_window_gives_the_values_that_the_actor_saw(monkeypatch, exac
     np.testing.assert_allclose(replayed[real], acted[real], atol=1e-5)
 
 
+@needs_recent_nnx
 def test_training_copies_no_buffer():
     jreplay.assert_in_place(r2d2.train, r2d2.start(jax.random.key(0)), np.ones(TURNS), True)

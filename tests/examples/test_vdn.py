@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jreplay
+from tests.helpers.networks import needs_recent_nnx
 
 pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytest.importorskip("matplotlib")
@@ -17,6 +18,7 @@ TURNS = 100
 
 
 @pytest.mark.long
+@needs_recent_nnx
 def test_the_team_beats_a_random_policy(tmp_path):
     vdn.main(["--steps", str(20 * vdn.ENVS * TURNS), "--out", str(tmp_path)])
     returns = json.loads((tmp_path / "result.json").read_text())["return"]
@@ -31,5 +33,6 @@ def test_two_agents_on_one_landmark_are_paid_once():
     assert reward == pytest.approx(2 / 3)
 
 
+@needs_recent_nnx
 def test_training_copies_no_buffer():
     jreplay.assert_in_place(vdn.train, jax.eval_shape(vdn.start, jax.random.key(0)), np.ones(TURNS))

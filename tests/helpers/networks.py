@@ -33,3 +33,9 @@ def linear_learner(key, inputs, optimizer, dtype=jnp.float32, **options):
     network = linen.Dense(2, param_dtype=dtype)
     variables = network.init(key, jnp.zeros((1, inputs)))
     return dqn.init(network, optimizer, variables=variables, **options)
+
+
+# In Flax 0.10.3, `nnx.to_pure_dict` is missing and a module is not yet a pytree.
+needs_recent_nnx = pytest.mark.skipif(
+    not (HAS_NNX and hasattr(nnx, "Pytree")), reason="the example needs the NNX of Flax 0.12"
+)
