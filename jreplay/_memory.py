@@ -119,7 +119,7 @@ class Memory:
     def from_buffer(cls, buffer: Buffer, *, seed: int = 0, device: Any = None) -> Self:
         """Returns a memory that holds a copy of the buffer."""
         memory = cls._fit_for(buffer, seed, device)
-        memory._keep(_copy_for(memory._device, memory._here(buffer)))
+        memory._keep(jax.tree.map(jnp.copy, _laid_out(memory._here(buffer), memory._device)))
         return memory
 
     @classmethod
@@ -173,7 +173,7 @@ class Memory:
         with _default_device(device):
             buffer, facts = checkpoint.read(path, like, may_have_grown=True)
         memory = cls._fit_for(buffer, 0, device)
-        memory._keep(memory._here(buffer))
+        memory._keep(_laid_out(memory._here(buffer), device) if device else buffer)
         if facts is not None:
             memory._key = np.array(facts["key"], np.uint32)
             memory._capacity = None if facts["grows"] else memory._capacity
@@ -182,7 +182,8 @@ class Memory:
     def to_buffer(self) -> Buffer:
         """Returns a copy of the buffer, on the default device, for use with the pure functions."""
         with self._lock:
-            return _copy_for(None, self._deliver(self._existing("to_buffer")))
+            buffer = self._deliver(self._existing("to_buffer"))
+            return jax.tree.map(jnp.copy, _laid_out(buffer, None))
 
     def add(
         self, item: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
@@ -370,11 +371,11 @@ def _refuse_load(*_: Any, **__: Any) -> Any:
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
 
 
-def _copy_for(device: Any, buffer: Buffer) -> Buffer:
-    """Returns a copy in the layout of a device or the default one. A sharded one has not moved."""
-    if config_of(buffer).mesh is None:
-        buffer = verbs.with_layout(buffer, Layout.of(device))
-    return jax.tree.map(jnp.copy, buffer)
+def _laid_out(buffer: Buffer, device: Any) -> Buffer:
+    """Converts to the layout of a device or the default one. A sharded buffer has not moved."""
+    return (
+        verbs.with_layout(buffer, Layout.of(device)) if config_of(buffer).mesh is None else buffer
+    )
 
 
 def _outline(buffer: Buffer) -> Buffer:

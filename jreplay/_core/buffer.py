@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 
 from jreplay._base import checks
 from jreplay._base.peers import mark_varying
-from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.pytree import NODE_TYPES, Node, PyTree, static
 from jreplay._base.schema import Schema, Shape, fields_of
 from jreplay._core.config import (
     SHARD,
@@ -57,7 +57,7 @@ class Buffer(Node):
     _config: Config = static()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _register_with_flax()
+        _register_with_flax(len(NODE_TYPES))
         return super().__new__(cls, *args, **kwargs)
 
     @property
@@ -120,8 +120,11 @@ class Buffer(Node):
 
 
 @functools.cache
-def _register_with_flax() -> None:
-    """Flax is slow to import, so this waits until there is a buffer to serialize."""
+def _register_with_flax(number_of_types: int) -> None:
+    """Flax is slow to import, so this waits until there is a buffer to serialize.
+
+    The argument makes it run again after a new subclass has been defined.
+    """
     from jreplay._io.flax_state import register
 
     register()

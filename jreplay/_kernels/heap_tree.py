@@ -1,7 +1,7 @@
 """A segment tree for CPUs: a 4-ary heap over blocks of 16 leaves.
 
     nodes    0 1 2   3   4 5 6 7   8 ... 23   ...       the children of node i fill row i - 2
-             unused  root  level 1   level 2    one node a block, padded to a whole row
+             unused  root  level 1   level 2    one node per block, padded to a whole row
 
 A block is one cache line, and the heap is small enough to stay in the cache: a draw waits for main
 memory once, and XLA:CPU does not split the heap's gathers over threads.
@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
 from jreplay._kernels.cpu import fetch, materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
-from jreplay._kernels.tree import JITTER, SegmentTree, columns, fold, pick, shares
+from jreplay._kernels.tree import JITTER, SegmentTree, shares
 
 _ARITY = 4
 _BLOCK_BITS = 4
 _BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
-# The target gets new random bits every 2**10 branches.
+# The target gets new random bits every five levels, which are ten binary branches.
 _LEVELS_PER_STAGE = 5
 
 
@@ -33,7 +34,32 @@ def _first_node(level: int) -> int:
 
 
 def _children(array: jax.Array, row: jax.Array, width: int) -> list[jax.Array]:
-    return columns(take(array.reshape(-1, width), row))
+    return _columns(take(array.reshape(-1, width), row))
+
+
+def _fold(combine: Callable[..., jax.Array], parts: list[jax.Array]) -> jax.Array:
+    """Combines in pairs. The order is fixed, so equal children always give an equal parent."""
+    while len(parts) > 1:
+        parts = [combine(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _columns(rows: jax.Array) -> list[jax.Array]:
+    return [rows[:, k] for k in range(rows.shape[1])]
+
+
+def _pick(children: list[jax.Array], target: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the index of the child that the target falls in, and the target within it."""
+    index = jnp.zeros_like(target, jnp.int32)
+    while half := len(children) // 2:
+        left, right = children[:half], children[half:]
+        left_mass = _fold(jnp.add, left)
+        # Rounding can put the target past the last mass: never step into an empty child.
+        turn = (target >= left_mass) & (_fold(jnp.add, right) > 0)
+        children = [jnp.where(turn, b, a) for a, b in zip(left, right, strict=True)]
+        target = jnp.where(turn, target - left_mass, target)
+        index = jnp.where(turn, index + half, index)
+    return index, target
 
 
 class Tree(SegmentTree):
@@ -74,7 +100,7 @@ class Tree(SegmentTree):
     def _all_nodes(self) -> jax.Array:
         nodes, level = self.nodes, self.leaves.reshape(-1, _BLOCK)
         for depth in reversed(range(self.depth + 1)):
-            level = fold(self._combine, columns(level))
+            level = _fold(self._combine, _columns(level))
             nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
             padding, blank = (0, -len(level) % _ARITY), jnp.inf if self.least else 0
             level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
@@ -86,9 +112,9 @@ class Tree(SegmentTree):
         def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
             parent = take(firsts, turn) + (block >> 2 * (turn + 1))
             children = _children(nodes, parent - (_ROOT - 1), _ARITY)
-            return put(nodes, parent, fold(self._combine, children))
+            return put(nodes, parent, _fold(self._combine, children))
 
-        masses = fold(self._combine, _children(self.leaves, block, _BLOCK))
+        masses = _fold(self._combine, _children(self.leaves, block, _BLOCK))
         nodes = put(self.nodes, _first_node(self.depth) + block, masses)
         return lax.fori_loop(np.int32(0), np.int32(self.depth), climb, nodes)
 
@@ -96,7 +122,7 @@ class Tree(SegmentTree):
         share, *spare = shares(key, size, stratified, spare=self.depth // _LEVELS_PER_STAGE)
         block, target = self._find(share * self.root, *spare)
         leaves = fetch(self.leaves.reshape(-1, _BLOCK), block)
-        index = materialize(pick(columns(leaves), target)[0])
+        index = materialize(_pick(_columns(leaves), target)[0])
         leaf, mass = block * _BLOCK + index, take(leaves.reshape(-1), iota(size) * _BLOCK + index)
         return leaf, mass / jnp.where(self.root > 0, self.root, 1)
 
@@ -110,12 +136,12 @@ class Tree(SegmentTree):
             # A shift that wraps around within the node leaves a uniform target uniform.
             for stage, fraction in enumerate(spare, 1):
                 due = level == stage * _LEVELS_PER_STAGE - 1
-                mass = fold(lax.add, children)
+                mass = _fold(lax.add, children)
                 target += fraction * lax.min(mass, jnp.where(due, jitter, 0))
                 target -= jnp.where(due & (target >= mass), mass, 0)
-            index, target = pick(children, target)
+            index, target = _pick(children, target)
             return row * _ARITY + index - (_ROOT - 1), target
 
-        row = jnp.ones_like(target, jnp.int32)
+        row = mark_varying(jnp.ones_like(target, jnp.int32), like=target)
         row, target = lax.fori_loop(np.int32(0), np.int32(self.depth), descend, (row, target))
         return row + (_ROOT - 1 - _first_node(self.depth)), target

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, static
 from jreplay._kernels.cpu import materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, running_sum, take
@@ -243,7 +244,8 @@ def _merge_if(is_full: jax.Array, log: Run, level: Run) -> tuple[Run, Run]:
         is_full, log, level = carry
         index = level.insertion_index(log) if isinstance(level, Log) else log.below
         empty = jax.tree.map(jnp.full_like, log, jax.tree.map(lambda x: x[0], Log.empty(0)))
-        return jnp.zeros_like(is_full), empty, _merge(level, log, index)
+        is_full, empty = mark_varying((jnp.zeros_like(is_full), empty), like=is_full)
+        return is_full, empty, _merge(level, log, index)
 
     assert isinstance(log, Log)
     return lax.while_loop(lambda carry: carry[0], merge, (is_full, log, level))[1:]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base import random_bits
+from jreplay._base.peers import mark_varying
 from jreplay._kernels.cpu import materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
 from jreplay._kernels.platforms import by_platform
@@ -65,5 +66,5 @@ def _earlier_equal(target: jax.Array) -> jax.Array:
         same = waits & (take(target, earliest) == target)
         return jnp.where(waits, bucket, NOWHERE), jnp.where(same, earliest, found)
 
-    start = target & (buckets - 1), jnp.full_like(target, -1)
+    start = target & (buckets - 1), mark_varying(jnp.full_like(target, -1), like=target)
     return lax.while_loop(lambda carry: jnp.any(carry[0] != NOWHERE), retire, start)[1]

@@ -5,7 +5,6 @@ would drift until the root is negative.
 """
 
 import math
-from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -44,31 +43,6 @@ def mass_of(base: jax.Array, exponent: ArrayLike, positions: int) -> jax.Array:
     # a checkpoint must equal the one that was saved.
     mass = base ** jnp.where(base >= 0, exponent, base)
     return jnp.clip(mass, 2.0**-100, 2.0 ** (127 - positions.bit_length()))
-
-
-def fold(combine: Callable[..., jax.Array], parts: list[jax.Array]) -> jax.Array:
-    """Combines in pairs. The order is fixed, so equal children always give an equal parent."""
-    while len(parts) > 1:
-        parts = [combine(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
-
-
-def columns(rows: jax.Array) -> list[jax.Array]:
-    return [rows[:, k] for k in range(rows.shape[1])]
-
-
-def pick(children: list[jax.Array], target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the index of the child that the target falls in, and the target within it."""
-    index = jnp.zeros_like(target, jnp.int32)
-    while half := len(children) // 2:
-        left, right = children[:half], children[half:]
-        left_mass = fold(jnp.add, left)
-        # Rounding can put the target past the last mass: never step into an empty child.
-        turn = (target >= left_mass) & (fold(jnp.add, right) > 0)
-        children = [jnp.where(turn, b, a) for a, b in zip(left, right, strict=True)]
-        target = jnp.where(turn, target - left_mass, target)
-        index = jnp.where(turn, index + half, index)
-    return index, target
 
 
 def shares(key: jax.Array, size: int, stratified: bool, spare: int) -> list[jax.Array]:

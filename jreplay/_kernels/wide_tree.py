@@ -12,7 +12,7 @@ running sums anew, once for the whole batch. Below it, each draw sums only the r
 Every level is an array of its own, so that one kernel can read a level and write the next.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +116,7 @@ def _starts(rows: jax.Array) -> jax.Array:
     return lax.cumsum(jnp.pad(rows[:, :-1], ((0, 0), (1, 0))), axis=1)
 
 
+@jax.custom_jvp
 def _pick(masses: jax.Array, starts: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
     """Returns the child that each target falls in, the target within it, and the child's mass.
 
@@ -132,3 +133,15 @@ def _pick(masses: jax.Array, starts: jax.Array, target: jax.Array) -> tuple[jax.
     nothing = np.int32(-1), np.float32(0), np.float32(0)
     child, target, mass = lax.reduce(candidates, nothing, later, (1,))
     return jnp.maximum(child, 0), target, mass
+
+
+@_pick.defjvp
+def _pick_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """JAX cannot differentiate a reduction that has integers. Only the mass reaches a result."""
+    child, target, mass = _pick(*primals)
+    masses = jnp.broadcast_to(tangents[0], (len(child), tangents[0].shape[1]))
+    chosen = jnp.take_along_axis(masses, child[:, None], axis=1)[:, 0]
+    no_tangent = np.zeros(child.shape, jax.dtypes.float0)
+    return (child, target, mass), (no_tangent, jnp.zeros_like(target), chosen)

@@ -7,9 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import serialization
 
 import jreplay
 from jreplay._stores.eviction import Rule
+from tests.helpers.versions import enable_x64
 
 
 class MySampler(jreplay.Prioritized):
@@ -28,6 +30,10 @@ class Prioritized(jreplay.Prioritized):
     """By its name alone, this would load as the class that it changes."""
 
 
+class Reject(jreplay.Overwrite):
+    """By its name alone, this would load as a queue."""
+
+
 def changed(change):
     buffer = jax.device_get(jreplay.init(np.zeros(3, np.float32), 10))
     return jax.tree.map(lambda leaf: change(leaf) if leaf.ndim == 2 else leaf, buffer)
@@ -38,6 +44,7 @@ UNLOADABLE = {
     "sampler is your own class Prioritized": lambda: jreplay.init(0, 10, sampler=Prioritized()),
     "view is your own class MyView": lambda: jreplay.init(0, 10, view=MyView()),
     "when_full is your own class MyQueue": lambda: jreplay.init(0, 10, when_full=MyQueue()),
+    "when_full is your own class Reject": lambda: jreplay.init(0, 10, when_full=Reject()),
     "array float16.* where init made float32": lambda: changed(lambda x: x.astype(np.float16)),
     r"array float32\[11, 2\] where init made": lambda: changed(lambda x: x[:, :2]),
 }
@@ -67,6 +74,23 @@ def test_state_without_a_stored_name_cannot_be_declared():
 
         class Forgetful(Rule):
             ages: jax.Array
+
+
+def test_wide_fields_are_refused_once_x64_is_off(tmp_path):
+    with enable_x64(True):
+        buffer = jreplay.init(np.float64(0), 10)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jreplay.save(tmp_path, buffer)
+
+
+def test_flax_serializes_a_subclass_defined_after_the_first_buffer():
+    jreplay.init(0, 10)
+
+    class Late(jreplay.Prioritized):
+        pass
+
+    saved, target = (jreplay.init(0, 10, sampler=Late(alpha=alpha)) for alpha in (0.25, 1.0))
+    assert serialization.from_bytes(target, serialization.to_bytes(saved)).sampler.alpha == 0.25
 
 
 def test_flax_serializes_a_buffer_without_the_learner():

@@ -128,3 +128,21 @@ def test_masses_do_not_depend_on_whether_alpha_was_a_constant(layout, sampler):
 
     buffer = fill(priority)
     jax.tree.map(np.testing.assert_array_equal, buffer, jreplay.with_sampler(buffer, sampler))
+
+
+@pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
+def test_gradients_reach_alpha_and_the_data_through_a_draw(layout):
+    priority = np.array([1.0, 2.0, 5.0], np.float32)
+
+    def drawn(alpha, data):
+        buffer = jreplay.init(0.0, 40_000, sampler=jreplay.Prioritized(alpha=alpha, eps=0.0))
+        batch = jreplay.sample(
+            jreplay.extend(buffer, data, priority=priority), jax.random.key(0), 8
+        )
+        return jnp.log(batch.probability).sum() + batch.data.sum(), batch.data
+
+    gradient = jax.jit(jax.grad(drawn, (0, 1), has_aux=True))
+    (by_alpha, by_data), item = jax.device_get(gradient(0.5, np.arange(3.0)))
+    counts, law = np.bincount(item.astype(int), minlength=3), priority**0.5 / np.sum(priority**0.5)
+    np.testing.assert_array_equal(by_data, counts)
+    np.testing.assert_allclose(by_alpha, (counts - 8 * law) @ np.log(priority), atol=1e-5)

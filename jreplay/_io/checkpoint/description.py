@@ -52,19 +52,21 @@ def _describe_setting(setting: Setting) -> Json:
 def check_own_types(buffer: Buffer) -> None:
     """Refuses a user's subclass of a setting: `load` could not rebuild it, or would mistake it."""
     state, when_full = state_of(buffer), config_of(buffer).when_full
-    kinds = {"view": type(state.view), "sampler": type(state.sampler)}
-    foreign = {
-        role: kind.__name__ for role, kind in kinds.items() if kind not in _SETTINGS.values()
-    }
+    for role, setting in (("view", state.view), ("sampler", state.sampler)):
+        if type(setting) not in _SETTINGS.values():
+            raise foreign_class(role, type(setting).__name__)
     if when_full not in WHEN_FULL:
-        foreign["when_full"] = when_full
-    for role, name in foreign.items():
-        fix = "Call with_sampler" if role == "sampler" else "Make the buffer"
-        raise TypeError(
-            f"The buffer's {role} is your own class {name}, which load could not rebuild because a "
-            f"checkpoint holds no code. {fix} with one of jreplay's own classes, or save the "
-            "buffer inside your train state with Orbax."
-        )
+        raise foreign_class("when_full", when_full)
+
+
+def foreign_class(role: str, name: str) -> TypeError:
+    """Returns the error for saving a setting of a user's own class."""
+    fix = "Call with_sampler" if role == "sampler" else "Make the buffer"
+    return TypeError(
+        f"The buffer's {role} is your own class {name}, which load could not rebuild because a "
+        f"checkpoint holds no code. {fix} with one of jreplay's own classes, or save the buffer "
+        "inside your train state with Orbax."
+    )
 
 
 def complete(saved: Json) -> Json:

@@ -144,8 +144,11 @@ def _check_on_hand(buffer: Any) -> None:
 def _check_loadable(shard: Shard, content: Json, placement: Placement) -> None:
     """Rehearses `load` on shapes alone, so that a bad checkpoint never replaces a good one."""
     manifest = json.loads(json.dumps(content))
+    description.check_precision(manifest["buffer"])
     known = placement.put(scalars.rebuild(manifest["scalars"], manifest["buffer"], placement))
     blank = _blank.eval_shape(placement, shard.priority is not None, known)
+    if jax.tree.structure(shard.store) != jax.tree.structure(blank.store):
+        raise description.foreign_class("when_full", placement.config.when_full)
     found, wanted = (jax.tree.leaves((x.store, x.priority)) for x in (shard, blank))
     for got, want in zip(found, wanted, strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
