@@ -33,7 +33,7 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # The workers share compiled programs with each other and with later runs. An older JAX goes
-# without: read back from the cache, a program of JAX 0.5.3 drew repeats where none are allowed.
+# without: JAX 0.5.3 may skip a `while_loop` in a program that it reads back from the cache.
 if jax.__version_info__ >= (0, 10) and jax.config.jax_compilation_cache_dir is None:
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

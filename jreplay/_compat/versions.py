@@ -5,12 +5,13 @@ Every check of a library's version is in this file.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 _JAX = jax.__version_info__
 _EXPLICIT_MESHES = (0, 7, 2)
@@ -28,6 +29,24 @@ def shard_map(function: Callable[..., Any], mesh: Any, in_specs: Any, out_specs:
     from jax.experimental import shard_map as old  # type: ignore[attr-defined, unused-ignore]
 
     return old.shard_map(function, **specs, check_rep=False)
+
+
+def can_loop_on_data() -> bool:
+    """Whether a `while_loop` of unknown length can be trusted on a CPU.
+
+    Up to JAX 0.6.0, such a loop may be skipped in a program read from the persistent cache.
+    """
+    return _JAX >= (0, 6, 1) or not getattr(jax.config, "jax_compilation_cache_dir", None)
+
+
+def as_named(sharding: Any, stacked: tuple[int, ...]) -> Any:
+    """Returns a sharding, but that of an older `pmap` as a `NamedSharding` of the stack's axes."""
+    if type(sharding).__name__ != "PmapSharding":
+        return sharding
+    devices = sharding.devices
+    axes = next(n for n in range(1, len(stacked) + 1) if math.prod(stacked[:n]) == devices.size)
+    names = tuple(f"stack_{axis}" for axis in range(axes))
+    return NamedSharding(Mesh(devices.reshape(stacked[:axes]), names), PartitionSpec(*names))
 
 
 def axes_of(mesh: Any, kind: AxisType) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from jax import lax
 
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, static
+from jreplay._compat import versions
 from jreplay._kernels.cpu import materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, running_sum, take
 from jreplay._kernels.search import bisect
@@ -248,4 +249,6 @@ def _merge_if(is_full: jax.Array, log: Run, level: Run) -> tuple[Run, Run]:
         return is_full, empty, _merge(level, log, index)
 
     assert isinstance(log, Log)
+    if not versions.can_loop_on_data():
+        return lax.cond(is_full, merge, lambda carry: carry, (is_full, log, level))[1:]
     return lax.while_loop(lambda carry: carry[0], merge, (is_full, log, level))[1:]

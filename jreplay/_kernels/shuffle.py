@@ -11,6 +11,7 @@ from jax import lax
 
 from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
+from jreplay._compat import versions
 from jreplay._kernels.cpu import materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
 from jreplay._kernels.platforms import by_platform
@@ -22,7 +23,8 @@ def shuffle_prefix(words: list[jax.Array], bound: jax.Array) -> jax.Array:
     target = materialize(turn + random_bits.below(words, jnp.maximum(bound - turn, 0)))
     # For each entry, the last earlier turn that had it as its target, or -1.
     links = put(jnp.full_like(target, -1), jnp.where(target > turn, target, NOWHERE), turn, "max")
-    found = by_platform(target, links, plain=_found_in_fixed_steps, cpu=_found_by_looping)
+    on_cpu = _found_by_looping if versions.can_loop_on_data() else _found_in_fixed_steps
+    found = by_platform(target, links, plain=_found_in_fixed_steps, cpu=on_cpu)
     return jnp.where(found >= 0, found, target)
 
 

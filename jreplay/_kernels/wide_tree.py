@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
 from jreplay._kernels.indexing import NOWHERE, iota, take
 from jreplay._kernels.tree import JITTER, SegmentTree, shares
@@ -129,7 +130,8 @@ def _pick(masses: jax.Array, starts: jax.Array, target: jax.Array) -> tuple[jax.
     def later(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(lax.select(a[0] > b[0], x, y) for x, y in zip(a, b, strict=True))
 
-    candidates = child, target[:, None] - starts, jnp.broadcast_to(masses, child.shape)
+    masses = mark_varying(jnp.broadcast_to(masses, child.shape), like=target)
+    candidates = child, target[:, None] - starts, masses
     nothing = np.int32(-1), np.float32(0), np.float32(0)
     child, target, mass = lax.reduce(candidates, nothing, later, (1,))
     return jnp.maximum(child, 0), target, mass

@@ -12,23 +12,11 @@ from jax import lax
 import jreplay
 from benchmarks import devices
 from jreplay._kernels import platforms
-from tests.helpers.setups import constant_steps
+from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
 
 # A TPU can keep a temporary in up to 128 MiB of fast memory, where the oracle would not see it.
 CAPACITIES = {"gpu": 2**18, "tpu": 2**26}
 STREAMS, BATCH = 4, 32
-VIEWS = {
-    "items": jreplay.Items(),
-    "transitions": jreplay.Transitions(n=3, stack=2),
-    "sequences": jreplay.Sequences(4, burn_in=2, stride=2),
-    "hindsight": jreplay.Hindsight(4),
-}
-SAMPLERS = {
-    "uniform": jreplay.Uniform(),
-    "distinct": jreplay.Uniform(replace=False),
-    "prioritized": jreplay.Prioritized(),
-    "ranked": jreplay.Ranked(),
-}
 
 
 @pytest.fixture(params=["gpu", "tpu"])
@@ -59,7 +47,7 @@ def empty(platform, view=jreplay.Items(), sampler=jreplay.Uniform()):
 
 
 def check(platform, function, make_arguments):
-    """Returns the accusation or an empty string, and the temporary bytes per place."""
+    """Returns the accusation or an empty string, and the temporary bytes per slot."""
     jitted = devices.jit_for(platform, function)
     args = devices.placed(jax.eval_shape(make_arguments), platform)
     message = ""
@@ -80,7 +68,7 @@ def test_a_scan_of_cycles_works_in_place(platform, view, sampler):
 
     message, temporaries = check(platform, lambda *args: lax.scan(cycle, *args), arguments)
     assert not message
-    # The smallest column has one byte per place. The merges of `Ranked` do need room.
+    # The smallest column has one byte per slot. The merges of `Ranked` do need room.
     assert sampler == "ranked" or temporaries < 1
 
 

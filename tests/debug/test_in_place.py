@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay._core.buffer import state_of
 from tests.helpers.devices import cpus, over
+from tests.helpers.networks import nnx
 
 CAPACITY, STREAMS, BATCH = 2**18, 4, 8
 KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default generator.

@@ -17,6 +17,18 @@ LAYOUTS = ["cpu", "gpu", "tpu"]
 KEY = jax.random.key(0)
 
 
+VIEWS = {
+    "items": jreplay.Items(),
+    "transitions": jreplay.Transitions(n=3, stack=2),
+    "sequences": jreplay.Sequences(4, burn_in=2, stride=2),
+    "hindsight": jreplay.Hindsight(4),
+}
+SAMPLERS = {
+    "uniform": jreplay.Uniform(),
+    "distinct": jreplay.Uniform(replace=False),
+    "prioritized": jreplay.Prioritized(),
+    "ranked": jreplay.Ranked(),
+}
 SETUPS = {
     "items": {"sampler": jreplay.Uniform(replace=False)},
     "reservoir": {"when_full": jreplay.Reservoir(KEY), "sampler": jreplay.Ranked()},

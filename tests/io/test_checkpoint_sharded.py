@@ -92,7 +92,10 @@ def test_a_stack_from_pmap_keeps_a_buffer_on_each_device(tmp_path):
     jreplay.save(tmp_path, stack)
     loaded = jreplay.load(tmp_path, like=stack)
     assert_same(loaded, stack)
-    assert_placed_like(loaded, stack)
+    for leaf in jax.tree.leaves(loaded):
+        assert {part.device: part.index[0] for part in leaf.addressable_shards} == {
+            device: slice(i, i + 1) for i, device in enumerate(cpus())
+        }
     assert_same(jreplay.load(tmp_path), stack)
 
 

@@ -8,20 +8,9 @@ import pytest
 import jreplay
 from jreplay._compat import versions
 from jreplay._kernels import Layout, platforms
+from tests.helpers.setups import SAMPLERS, VIEWS
 
 CAPACITY = 2**18
-VIEWS = {
-    "items": jreplay.Items(),
-    "transitions": jreplay.Transitions(n=3, stack=2),
-    "sequences": jreplay.Sequences(4, burn_in=2, stride=2),
-    "hindsight": jreplay.Hindsight(4),
-}
-SAMPLERS = {
-    "uniform": jreplay.Uniform(),
-    "distinct": jreplay.Uniform(replace=False),
-    "prioritized": jreplay.Prioritized(),
-    "ranked": jreplay.Ranked(),
-}
 
 
 @pytest.fixture(autouse=True)

@@ -35,7 +35,7 @@ class Placement:
         """Also takes a buffer of NumPy arrays or `ShapeDtypeStruct`s."""
         config, stacked = config_of(buffer), stack_shape(buffer)
         largest = max(jax.tree.leaves(buffer), key=lambda leaf: math.prod(leaf.shape))
-        found = getattr(largest, "sharding", None)
+        found = versions.as_named(getattr(largest, "sharding", None), stacked)
         mesh = config.mesh
         spec: tuple[Any, ...] = (None,) * len(stacked)
         if isinstance(found, NamedSharding):

@@ -147,7 +147,8 @@ def _check_loadable(shard: Shard, content: Json, placement: Placement) -> None:
     description.check_precision(manifest["buffer"])
     known = placement.put(scalars.rebuild(manifest["scalars"], manifest["buffer"], placement))
     blank = _blank.eval_shape(placement, shard.priority is not None, known)
-    if jax.tree.structure(shard.store) != jax.tree.structure(blank.store):
+    # As text, because JAX finds two structures equal even if their dataclasses differ.
+    if str(jax.tree.structure(shard.store)) != str(jax.tree.structure(blank.store)):
         raise description.foreign_class("when_full", placement.config.when_full)
     found, wanted = (jax.tree.leaves((x.store, x.priority)) for x in (shard, blank))
     for got, want in zip(found, wanted, strict=True):
