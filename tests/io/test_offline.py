@@ -269,7 +269,7 @@ def test_only_a_reservoir_may_drop_steps():
         ({"actions": np.full(20, 2**40)}, "actions is stored as int32.*jax_enable_x64"),
         ({"extras": (np.zeros(20),) * 20}, "extras is a tuple of arrays.* as a dict"),
         ({"extras": {"a": ([0] * 20, [1] * 20)}}, "extras/a is a tuple of arrays"),
-        ({"rewards": 1.0}, "rewards must have one row a step"),
+        ({"rewards": 1.0}, "rewards must have one row per step"),
         ({"rewards": {}}, "rewards holds no arrays"),
         ({"terminals": np.zeros((20, 2))}, r"terminals must have shape \[N\] or \[N, 1\]"),
         ({"terminals": np.full(20, 0.99)}, "terminals .* 0 to 1, got 0.99"),
