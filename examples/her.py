@@ -106,7 +106,8 @@ def train(carry, epsilons, hindsight):
             learner, buffer, sample_key, BATCH, transform=relabel if hindsight else None
         )
         done = solved | experience.truncated
-        obs = jax.vmap(optax.tree.where)(done, reset(reset_key, ENVS, bits), next_obs)
+        fresh = reset(reset_key, ENVS, bits)
+        obs = jax.tree.map(lambda new, old: jnp.where(done[:, None], new, old), fresh, next_obs)
         return (learner, buffer, obs, jnp.where(done, 0, time), key), None
 
     return jax.lax.scan(step, carry, epsilons)[0]
