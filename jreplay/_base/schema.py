@@ -1,6 +1,7 @@
 """The shapes and dtypes of an item, and the check of what users write against them."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -141,6 +142,11 @@ class Schema:
         leaves, structure = jax.tree.flatten_with_path(fields)
         paths = tuple(jax.tree_util.keystr(path) for path, _ in leaves)
         return cls(structure, tuple(field for _, field in leaves), paths)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one item."""
+        return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.fields)
 
     def tree(self) -> PyTree:
         """The inverse of `of`."""

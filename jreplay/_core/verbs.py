@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,24 @@ from jreplay._base import checks
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Stats
-from jreplay._base.schema import FLAG, LeadingAxes, as_array, check_mask, check_priority, is_key
+from jreplay._base.schema import (
+    FLAG,
+    Field,
+    LeadingAxes,
+    as_array,
+    check_mask,
+    check_priority,
+    is_key,
+)
 from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
 from jreplay._core.config import SHARD, Split, check_capacity
 from jreplay._core.shard import Shard
-from jreplay._kernels import Layout
+from jreplay._kernels import Layout, iota
 from jreplay._samplers.base import Sampler
+
+_LISTED_BYTES = 2**20
+"""`contents` reads so much at a time, so that it needs no memory for the empty slots."""
 
 
 def _read(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) -> Any:
@@ -451,28 +463,39 @@ def contents(buffer: Buffer) -> PyTree:
         >>> print(jreplay.contents(buffer))
         [ 1  2 10 20]
     """
-    check_buffer(buffer)
-    items, held = _listing(buffer)
-    if checks.is_traced(held):
+    config, unused = check_buffer(buffer), space(buffer)
+    if checks.is_traced(unused):
         raise TypeError(
             "contents returns as many rows as are stored, so it cannot run under jit or vmap. "
             "Call it outside them, or use sample or pop."
         )
-    if not held.is_fully_addressable:
+    if not unused.is_fully_addressable:
         raise ValueError(
             "contents needs the whole buffer in this process, but some shards are on other hosts. "
             "Save the buffer and load it in one process, or use sample or pop."
         )
-    rows = np.flatnonzero(held)
+    shards, positions = config.peers.count, config.local_streams * config.slots
+    most = positions - np.asarray(unused).reshape(shards, -1).sum(axis=1).min()
+    size = min(positions, max(_LISTED_BYTES // max(config.schema.nbytes, 16), 1))
+    pieces: list[list[list[np.ndarray]]] = [[] for _ in range(shards)]
+    for start in range(0, max(most, 1), size):
+        leaves, held = jax.device_get(_listing(buffer, np.int32(start), size))
+        for shard, rows in enumerate(np.split(np.arange(len(held)), shards)):
+            pieces[shard].append([leaf[rows[held[rows]]] for leaf in leaves])
 
-    def chosen(leaf: Any) -> Any:
-        if is_key(leaf.dtype):
-            return versions.wrap_key_data(chosen(jax.random.key_data(leaf)), leaf.dtype)
-        return np.asarray(leaf)[rows]
+    def joined(field: Field, *parts: np.ndarray) -> Any:
+        leaf = np.concatenate(parts)
+        return versions.wrap_key_data(leaf, field.dtype) if is_key(field.dtype) else leaf
 
-    return jax.tree.map(chosen, items)
+    leaves = map(joined, config.schema.fields, *itertools.chain(*pieces))
+    return config.schema.structure.unflatten(leaves)
 
 
-@jax.jit
-def _listing(buffer: Buffer) -> tuple[PyTree, jax.Array]:
-    return _read(buffer, lambda shard: shard.store.listing(), 0)
+@functools.partial(jax.jit, static_argnums=2)
+def _listing(buffer: Buffer, start: Any, size: int) -> tuple[list[jax.Array], jax.Array]:
+    def local(shard: Shard, start: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        items, held = shard.store.listing(start + iota(size))
+        leaves = jax.tree.leaves(items)
+        return [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves], held
+
+    return _read(buffer, local, 0, start)

@@ -69,6 +69,9 @@ class Store(Saved):
         """The unused slots of each stream."""
         raise NotImplementedError
 
-    def listing(self) -> tuple[PyTree, jax.Array]:
-        """Every slot, stream by stream and oldest first, and which of them hold an item."""
+    def listing(self, n: jax.Array) -> tuple[PyTree, jax.Array]:
+        """The n-th slots in use, `[K]`, and which of them hold an item.
+
+        They count stream by stream, oldest first.
+        """
         raise NotImplementedError

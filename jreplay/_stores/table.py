@@ -78,6 +78,6 @@ class Table(Store):
     def space(self) -> jax.Array:
         return self.ring.slots - self.ring.held
 
-    def listing(self) -> tuple[PyTree, jax.Array]:
-        position = self._oldest(self.ring.slots)
-        return self.columns.read(position), position != NOWHERE
+    def listing(self, n: jax.Array) -> tuple[PyTree, jax.Array]:
+        held = n < self.ring.size()
+        return self.columns.read(jnp.where(held, self.ring.nth_ready(n), NOWHERE)), held

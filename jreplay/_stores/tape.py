@@ -22,6 +22,7 @@ from jreplay._kernels import (
     NOWHERE,
     Layout,
     count,
+    find_bin,
     first_true,
     iota,
     materialize,
@@ -185,16 +186,20 @@ class Tape(Store):
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored
 
-    def listing(self) -> tuple[Step, jax.Array]:
-        cursor = self._last_rows(self.stored, self.ring.slots)
-        row = cursor.flat().reshape(-1)
+    def listing(self, n: jax.Array) -> tuple[Step, jax.Array]:
+        (stream, offset), rows = find_bin(self.stored, n), self.ring.slots
+        oldest = take(self.head + 1 - self.stored, stream)
+        cursor = Cursor(
+            stream * rows, oldest, n < jnp.sum(self.stored, dtype=jnp.int32), rows
+        ).moved(offset)
+        row = cursor.flat()
         marks = take(self.marks, row)
         action, extras = self.other.read(row)
         steps = Step(
             obs=self.obs.read(row),
             action=action,
             reward=self.reward.read(row),
-            next_obs=self.obs.read(cursor.moved(1).flat().reshape(-1)),
+            next_obs=self.obs.read(cursor.moved(1).flat()),
             terminated=has(marks, TERMINATED),
             truncated=has(marks, TRUNCATED),
             extras=extras,

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._io.checkpoint import folder
+from jreplay._io.checkpoint import parts
 
 MANIFEST = "jreplay-checkpoint.json"
 
@@ -58,7 +58,7 @@ def in_child(target, *args):
     if "forkserver" not in multiprocessing.get_all_start_methods():
         pytest.skip("needs POSIX signals and limits")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jreplay", "orbax.checkpoint", "pytest"])
+    context.set_forkserver_preload(["jreplay", "pytest"])
     child = context.Process(target=on_a_cpu, args=(target, *args))
     child.start()
     child.join()
@@ -84,7 +84,7 @@ def save_until(path, event, text, skip=0):
     ("moment", "survivor"),
     [
         pytest.param(("open", "_METADATA"), 0, id="inside the first part"),
-        pytest.param(("os.rename", "slots-0"), 0, id="before the last part is whole"),
+        pytest.param(("open", "slots-0/_METADATA"), 0, id="before the last part is whole"),
         pytest.param(("open", MANIFEST + ".new"), 0, id="before the manifest"),
         pytest.param(("os.rename", MANIFEST), 0, id="before the commit"),
         pytest.param(("os.remove", "manifest.ocdbt", 1), 1, id="while deleting the old data"),
@@ -110,7 +110,7 @@ def test_a_killed_first_save_does_not_block_the_next(tmp_path):
 def save_without_room(path):
     import resource
 
-    for room in (0, 10_000):  # Orbax's own files fail, or the arrays that TensorStore writes.
+    for room in (0, 10_000):  # The first file fails, or only the large array.
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
         with pytest.raises(OSError, match="File too large"):
             jreplay.save(path, buffer_of(1))
@@ -152,7 +152,7 @@ def test_damage_to_any_file_is_named_or_harmless(kind, path):
         whole = file.read_bytes()
         DAMAGE[kind](file)
         try:
-            seed = seed_at(path)  # Orbax writes some files that it never reads.
+            seed = seed_at(path)  # Some files are there only for Orbax.
         except (ValueError, OSError) as error:
             noticed[file] = str(error)
         else:
@@ -197,17 +197,20 @@ def test_a_newer_version_is_refused(path):
 
 
 @pytest.mark.parametrize("name", ["hidden=[64,64]", "a\\b"])
-def test_a_path_that_orbax_misreads_is_refused(name, path, tmp_path, monkeypatch):
+def test_a_path_that_orbax_misreads_is_refused(name, path, tmp_path):
     moved = path.rename(tmp_path / name)
     path.symlink_to(moved)
     for spelling in (moved, path, moved / "buffer"):
         with pytest.raises(ValueError, match="which Orbax misreads"):
             jreplay.save(spelling, buffer_of(1))
-    # Without that check, reading back keeps the earlier checkpoint.
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="Could not"):
-        patch.setattr(folder, "check_path", lambda path, **_: path)
-        jreplay.save(moved, buffer_of(1))
     assert seed_at(moved.rename(tmp_path / "back")) == 0
+
+
+def test_a_save_that_cannot_be_read_back_keeps_the_earlier_checkpoint(path, monkeypatch):
+    monkeypatch.setattr(parts, "_write_alone", lambda path, arrays: None)
+    with pytest.raises(OSError, match="Could not read back"):
+        jreplay.save(path, buffer_of(1))
+    assert seed_at(path) == 0
 
 
 def test_what_the_system_puts_in_a_folder_does_not_block_a_save(tmp_path):

@@ -190,11 +190,17 @@ def test_what_is_written_today_is_version_1(layout, tmp_path, monkeypatch):
         assert new | {"data": None, "sha256": None} == old | {"data": None, "sha256": None}
 
 
-def test_plain_orbax_reads_the_arrays_as_documented():
-    manifest, parts = manifest_of(VERSION_1 / "episodes"), {}
+@pytest.mark.parametrize("writer", ["the release", "this version"])
+def test_plain_orbax_reads_the_arrays_as_documented(writer, tmp_path, monkeypatch):
+    path = VERSION_1 / "episodes"
+    if writer == "this version":
+        monkeypatch.setattr(verbs, "_slots_per_part", lambda *_: 4)
+        jreplay.save(tmp_path, jreplay.load(path))
+        path = tmp_path
+    manifest, parts = manifest_of(path), {}
     for name, checksums in manifest["parts"].items():
         with ocp.PyTreeCheckpointer() as checkpointer:
-            parts[name] = checkpointer.restore(VERSION_1 / "episodes" / manifest["data"] / name)
+            parts[name] = checkpointer.restore(path / manifest["data"] / name)
         assert checksums == {
             array: sum(zlib.crc32(row.tobytes(), i) for i, row in enumerate(rows)) % 2**32
             for array, rows in parts[name].items()

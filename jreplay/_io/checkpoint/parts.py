@@ -1,11 +1,17 @@
-"""A part is a small Orbax checkpoint of arrays `[*stacked, streams, ...]`, with checksums."""
+"""A part is a small Orbax checkpoint of arrays `[*stacked, streams, ...]`, with checksums.
 
+Orbax needs Python's thread pools, which refuse work once the main thread has ended. So a single
+process writes the same files with TensorStore, as Orbax does inside, and can still save at exit.
+"""
+
+import json
 import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import tensorstore as ts
 from jax.experimental import multihost_utils
 
 from jreplay._io.checkpoint.folder import damaged
@@ -17,38 +23,59 @@ Checksums = dict[str, int]
 
 def write(path: Path, arrays: Arrays, placement: Placement) -> Checksums:
     """Writes the arrays, each process its own streams."""
-    import orbax.checkpoint as ocp  # It takes as long to import as JAX does.
-
-    if placement.mesh is None:  # Then the part names no device.
-        arrays = jax.device_get(arrays)
     try:
-        with _checkpointer(placement) as checkpointer:
-            checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
-    except (OSError, MemoryError):
+        if placement.processes == 1:
+            arrays = jax.device_get(arrays)
+            _write_alone(path, arrays)
+        else:
+            _write_together(path, arrays)
+    except (OSError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # TensorStore reports a full disk as a ValueError.
         raise OSError(f"Could not write {path}: {error}") from error
     return _checksums(arrays, placement)
 
 
+def _write_alone(path: Path, arrays: Arrays) -> None:
+    database, options = _database(path), {"compressor": {"id": "zstd", "level": 1}}
+    with ts.Transaction() as transaction:
+        for name, array in arrays.items():
+            spec = {"driver": "zarr", "metadata": options}
+            form = {"shape": array.shape, "dtype": array.dtype, "transaction": transaction}
+            stored = ts.open(spec, kvstore=database / f"{name}/", create=True, **form).result()
+            stored.write(array).result()
+    tree = {
+        str((name,)): {
+            "key_metadata": [{"key": name, "key_type": 2}],
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+        for name in arrays
+    }
+    listing = {"tree_metadata": tree, "use_ocdbt": True, "use_zarr3": False}
+    (path / "_METADATA").write_text(json.dumps(listing))
+
+
+def _write_together(path: Path, arrays: Arrays) -> None:
+    import orbax.checkpoint as ocp  # It takes as long to import as JAX does.
+
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
+
+
 def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placement) -> Arrays:
     """Returns arrays like the expected ones and with these checksums, or raises."""
-    import orbax.checkpoint as ocp
-
     root = path.parent.parent
-    how: Any = ocp.RestoreArgs(restore_type=np.ndarray)
-    if placement.mesh is not None:
-        how = ocp.ArrayRestoreArgs(sharding=placement.sharding)
-    args = ocp.args.PyTreeRestore(restore_args=dict.fromkeys(expected, how))
     try:
-        with _checkpointer(placement) as checkpointer:
-            arrays = checkpointer.restore(path, args=args)
-        found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-    except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # Orbax raises every type there is, the bare one included.
+        database = _database(path)
+        arrays = {name: _read_array(database / f"{name}/", placement) for name in expected}
+    except ValueError as error:
+        if str(error).startswith("PERMISSION_DENIED"):
+            raise PermissionError(f"Could not read {path}: {error}") from error
         raise damaged(root, f"its part {path.name} cannot be read ({error})") from error
-    if found != {name: (array.shape, array.dtype) for name, array in expected.items()}:
+    if any(
+        (arrays[name].shape, arrays[name].dtype) != (x.shape, x.dtype)
+        for name, x in expected.items()
+    ):
         raise damaged(root, f"its part {path.name} holds other arrays than were saved")
     for name, checksum in _checksums(arrays, placement).items():
         if checksum != checksums.get(name):
@@ -56,8 +83,16 @@ def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placemen
     return arrays
 
 
+def _read_array(place: ts.KvStore, placement: Placement) -> Any:
+    stored = ts.open({"driver": "zarr"}, kvstore=place, read=True).result()
+    if placement.mesh is None:
+        return stored.read().result()
+    sharding: Any = placement.sharding
+    return jax.make_array_from_callback(stored.shape, sharding, lambda i: stored[i].read().result())
+
+
 def write_and_verify(path: Path, arrays: Arrays, placement: Placement) -> Checksums:
-    """Also reads the arrays back: Orbax can report success for a part that it cannot load."""
+    """Also reads the arrays back: Orbax can report success for a part that cannot be loaded."""
     checksums = write(path, arrays, placement)
     try:
         read(path, arrays, checksums, placement)
@@ -68,15 +103,10 @@ def write_and_verify(path: Path, arrays: Arrays, placement: Placement) -> Checks
     return checksums
 
 
-def _checkpointer(placement: Placement) -> Any:
-    import orbax.checkpoint as ocp
-
-    options = ocp.options.MultiprocessingOptions()
-    if placement.processes < jax.process_count():  # The others may not be loading at all.
-        me = jax.process_index()
-        options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
-    return ocp.Checkpointer(handler, multiprocessing_options=options)
+def _database(path: Path) -> ts.KvStore:
+    # `commit` syncs every file, so TensorStore need not.
+    files = {"driver": "file", "path": f"{path.as_posix()}/", "file_io_sync": False}
+    return ts.KvStore.open({"driver": "ocdbt", "base": files}).result()
 
 
 def _checksums(arrays: Arrays, placement: Placement) -> Checksums:
