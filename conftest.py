@@ -55,6 +55,14 @@ def layout(request):
 
 
 @pytest.fixture
+def rng(request):
+    """A generator that is seeded by the test's name."""
+    from tests.helpers.seeded import rng_named
+
+    return rng_named(request.node.name)
+
+
+@pytest.fixture
 def cpu_by_default():
     """Puts new arrays on a CPU, for tests that compare them exactly with those on a CPU mesh."""
     if jax.default_backend() == "cpu":  # Naming the device would compile every program anew.

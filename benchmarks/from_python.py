@@ -3,6 +3,7 @@
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jreplay
@@ -25,7 +26,7 @@ def with_memory(case):
         data = jax.tree.map(np.asarray, batch.data)
         memory.update(batch.id, _errors(data, np.asarray(batch.weight)))
 
-    return memory.extend, cycle
+    return memory.extend, {"cycle": cycle, "add": memory.add}
 
 
 def with_cpprb(case):
@@ -43,15 +44,30 @@ def with_cpprb(case):
         index, weight = data.pop("indexes"), data.pop("weights")
         buffer.update_priorities(index, _errors(data, weight))
 
-    return extend, cycle
+    return extend, {"cycle": cycle, "add": lambda step: buffer.add(**step)}
+
+
+def without_buffer(case):
+    """The floor: one call into JAX that does no work, and returns a batch of JAX arrays."""
+    memory = jreplay.Memory(case.streams, streams=case.streams, sampler=jreplay.Prioritized())
+    memory.add(random_steps(case, np.random.default_rng(0)))
+    like = memory.sample(case.batch)
+    blank = jax.jit(lambda x: jax.tree.map(lambda y: jnp.full_like(y, x.ravel()[0] > 0), like))
+
+    def cycle(step):
+        batch = blank(step["obs"])
+        _errors(jax.tree.map(np.asarray, batch.data), np.asarray(batch.weight))
+
+    return lambda steps: None, {"cycle": cycle}
 
 
 class Looped:
-    """A full buffer and its cycle. A call returns the seconds of one cycle."""
+    """A full buffer and one of its jobs. A call returns the seconds of one turn."""
 
-    def __init__(self, contender, case, cycles):
+    def __init__(self, contender, case, cycles, job="cycle"):
         self.case, self.cycles, self.rng = case, cycles, np.random.default_rng(1)
-        extend, self.cycle = contender(case)
+        extend, jobs = contender(case)
+        self.cycle = jobs[job]
         chunk = min(case.slots, 2**16 // case.streams)
         steps = random_steps(case, self.rng, chunk)
         for _ in range(case.slots // chunk + 1):

@@ -13,7 +13,7 @@ import numpy as np
 import jreplay
 from benchmarks import compiling, devices
 from benchmarks.contenders import contenders_on, empty_buffer, with_jreplay
-from benchmarks.from_python import Looped, with_cpprb, with_memory
+from benchmarks.from_python import Looped, with_cpprb, with_memory, without_buffer
 from benchmarks.timing import Compiled, race
 from benchmarks.training import SAMPLERS, dqn_training
 from benchmarks.workload import CASES, ITEMS, LARGE_CASES, Case, example_of, random_steps
@@ -87,14 +87,21 @@ def scaling(effort):
 
 
 def python(effort):
-    """The cycle from a Python loop, beside cpprb's."""
-    contenders = {"Memory": with_memory} | ({"cpprb": with_cpprb} if _has("cpprb") else {})
-    for case in map(effort.sized, [dataclasses.replace(ITEMS[0], capacity=2**10), *ITEMS]):
-        runners = {
-            name: Looped(c, case, effort.cycles(case) // 2) for name, c in contenders.items()
-        }
+    """The cycle from a Python loop, and a lone add, beside cpprb's."""
+    buffers = {"Memory": with_memory} | ({"cpprb": with_cpprb} if _has("cpprb") else {})
+    small = dataclasses.replace(ITEMS[0], capacity=2**10)
+    for job, case in [*(("cycle", case) for case in [small, *ITEMS]), ("add", ITEMS[0])]:
+        case, is_cycle = effort.sized(case), job == "cycle"
+        # A round of adds is long enough to include the writes that `Memory` defers.
+        turns = effort.cycles(case) // 2 if is_cycle else max(1024 // effort.shrink, 2)
+        contenders = buffers | ({"floor": without_buffer} if is_cycle else {})
+        runners = {name: Looped(c, case, turns, job) for name, c in contenders.items()}
         timings = race(runners, effort.rounds // 2 + 1)
-        yield {"case": str(case)} | {f"{name} µs": _micro(t) for name, t in timings.items()}
+        row = {"case": f"{job}: {case}"} | {f"{name} µs": "" for name in (*buffers, "floor")}
+        row |= {f"{name} µs": _micro(timing) for name, timing in timings.items()}
+        yield row | (
+            {"times as fast": round(timings["cpprb"]["ratio"], 2)} if _has("cpprb") else {}
+        )
 
 
 def extend(effort):

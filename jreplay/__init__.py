@@ -23,7 +23,7 @@ from jreplay._debug.in_place import assert_in_place
 from jreplay._io.checkpoint.verbs import load, save
 from jreplay._io.datasets.arrays import from_arrays
 from jreplay._io.datasets.episodes import from_minari
-from jreplay._memory import Memory
+from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked

@@ -19,6 +19,8 @@ def is_traced(value: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_CAPACITY) -> int:
     """Accepts a static integer in range, also when it is written as a float such as 1e6."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         raise TypeError(
             f"{name} must be a whole number, got a PRNG key. Check the arguments' order."
@@ -46,6 +48,8 @@ def real_number(
     rows: tuple[int, ...] = (),
 ) -> jax.Array | np.ndarray:
     """Accepts a scalar, or an array shaped `rows`, from 0 to `most`. Traced ones are trusted."""
+    if isinstance(value, float) and dtype is jnp.float32 and 0 <= value <= min(most, 1):
+        return np.array(value, np.float32)  # The usual case, quickly.
     number = value if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(number.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         hint = " Call the schedule with the step count." if callable(value) else ""
@@ -101,7 +105,9 @@ def random_key(name: str, key: Any) -> jax.Array:
             return key
     elif dtype == jnp.uint32 and key.ndim == 1:
         with contextlib.suppress(TypeError):  # The length is not that of a key.
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(
+                jnp.asarray(key.copy()) if isinstance(key, np.ndarray) else key
+            )
     got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
     raise TypeError(
         f"{name} must be one PRNG key, such as jax.random.key(0), got {got}. "

@@ -1,7 +1,9 @@
 """The shapes and dtypes of an item, and the check of what users write against them."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,15 +15,20 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 
 Shape = tuple[int, ...]
+Read = Callable[[str, Any], Any]
+"""`as_array`, or a function like it."""
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_LARGEST = float(np.finfo(np.float32).max)
 _WIDEST = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
+@functools.cache
 def is_key(dtype: Any) -> bool:
     """Whether this is the dtype of typed PRNG keys."""
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+@functools.cache
 def _kind(dtype: Any) -> int | None:
     """The place in `_KINDS`: a value fits a field of its own kind or a later one."""
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
@@ -29,10 +36,12 @@ def _kind(dtype: Any) -> int | None:
 
 def as_array(name: str, value: Any) -> Any:
     """Returns a NumPy or JAX array of numbers or keys, without touching a device."""
-    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # The usual case, quickly.
+        return value
+    if isinstance(value, (list, tuple)) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
     try:
-        array = value if isinstance(value, jax.Array) or is_traced(value) else np.asarray(value)
+        array = value if _is_in_jax(value) else np.asarray(value)
     except (ValueError, TypeError) as error:
         raise TypeError(f"{name} must be an array or a number: {error}") from None
     if not is_key(array.dtype) and _kind(array.dtype) is None:
@@ -45,6 +54,21 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
+def _is_in_jax(value: Any) -> bool:
+    is_number = isinstance(value, (int, float, np.generic))
+    return not is_number and (isinstance(value, jax.Array) or is_traced(value))
+
+
+def detached(array: Any) -> Any:
+    """Copies a NumPy array. JAX may read it after the call, when the user has reused it."""
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
+@functools.cache
+def _range(dtype: Any) -> tuple[int, int]:
+    return (0, 1) if dtype == np.bool_ else (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One leaf of an item. A `flag` is a bool that users may also write as 0 or 1."""
@@ -53,21 +77,18 @@ class Field:
     dtype: Any
     flag: bool = False
 
-    def _range(self) -> tuple[int, int]:
-        if self.dtype == jnp.bool_:
-            return 0, 1
-        return int(jnp.iinfo(self.dtype).min), int(jnp.iinfo(self.dtype).max)
-
     def _misfits(self, value: Any) -> Any:
         """Flags the entries that a cast would change; None if the dtypes rule that out."""
-        if value.dtype in (self.dtype, jnp.bool_) or _kind(self.dtype) not in (0, 1):
+        if _kind(self.dtype) not in (0, 1) or value.dtype in (self.dtype, np.bool_):
             return None
-        if jnp.issubdtype(value.dtype, jnp.floating):
+        if _kind(value.dtype) == 2:
             return (value != 0) & (value != 1)
-        (low, high), own = self._range(), jnp.iinfo(value.dtype)
-        if low <= own.min and own.max <= high:
+        (low, high), (least, most) = _range(self.dtype), _range(value.dtype)
+        if low <= least and most <= high:
             return None
-        bounds = np.array([max(low, own.min), min(high, own.max)], value.dtype)
+        if isinstance(value, np.ndarray) and value.size == 1 and low <= value.item() <= high:
+            return None
+        bounds = np.array([max(low, least), min(high, most)], value.dtype)
         return (value < bounds[0]) | (value > bounds[1])
 
     def _remedy(self) -> str:
@@ -78,12 +99,9 @@ class Field:
         return "Give the example at init a wider dtype."
 
     def check(self, name: str, array: Any, mask: Any = None) -> Any:
-        """Refuses a dtype or a concrete value that does not fit. Casts NumPy arrays.
-
-        Those are always copied: JAX may read them after the call, when the user has reused them.
-        """
+        """Refuses a dtype or concrete value that does not fit. Casts and copies NumPy arrays."""
         if array.dtype == self.dtype:
-            return array.copy() if isinstance(array, np.ndarray) else array
+            return detached(array)
         got, wanted = _kind(array.dtype), _kind(self.dtype)
         if got is None or wanted is None:
             raise TypeError(
@@ -103,11 +121,12 @@ class Field:
             if mask is not None and not is_traced(mask):
                 misfits = misfits & _spread(np.asarray(mask, bool), misfits)
             if misfits.any():
+                low, high = _range(self.dtype)
                 raise ValueError(
-                    f"{name} is stored as {self.dtype}, which holds {self._range()[0]} to "
-                    f"{self._range()[1]}, got {np.asarray(array)[misfits][0]}. {self._remedy()}"
+                    f"{name} is stored as {self.dtype}, which holds {low} to {high}, got "
+                    f"{np.asarray(array)[misfits][0]}. {self._remedy()}"
                 )
-        if isinstance(array, jax.Array):
+        if not isinstance(array, np.ndarray):
             return array
         with np.errstate(over="ignore"):
             return array.astype(self.dtype)
@@ -143,7 +162,7 @@ class Schema:
         paths = tuple(jax.tree_util.keystr(path) for path, _ in leaves)
         return cls(structure, tuple(field for _, field in leaves), paths)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """The size of one item."""
         return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.fields)
@@ -152,7 +171,9 @@ class Schema:
         """The inverse of `of`."""
         return self.structure.unflatten(self.fields)
 
-    def check(self, item: PyTree, lead: "LeadingAxes", mask: Any, root: str = "") -> list[Any]:
+    def check(
+        self, item: PyTree, lead: "LeadingAxes", mask: Any, root: str = "", read: Read = as_array
+    ) -> list[Any]:
         """Returns the leaves of what the user wrote, or raises."""
         root = root or ("items" if lead.timed else "item")
         try:
@@ -163,9 +184,9 @@ class Schema:
         for path, field, leaf in zip(self.paths, self.fields, leaves, strict=True):
             if leaf is None or isinstance(leaf, dict):
                 raise self._structure_error(root, item)
-            array = as_array(root + path, leaf)
-            lead.check(root + path, array.shape, field.shape)
-            checked.append(field.check(root + path, array, mask))
+            array = read(name := root + path, leaf)
+            lead.check(name, array.shape, field.shape)
+            checked.append(field.check(name, array, mask))
         return checked
 
     def _structure_error(self, root: str, item: PyTree) -> ValueError:
@@ -194,6 +215,8 @@ class LeadingAxes:
     def check(self, name: str, got: Shape, own: Shape) -> None:
         """Refuses any other shape, and guesses what went wrong."""
         each = self.streams + own
+        if got == each and not self.timed:
+            return
         if self.timed and self.steps is None and len(got) == len(each) + 1:
             self.steps = got[0]
         time: tuple[Any, ...] = ("T" if self.steps is None else self.steps,) if self.timed else ()
@@ -216,11 +239,11 @@ class LeadingAxes:
         raise ValueError(f"{name} must have shape {expected}, got {got}. {fix}")
 
 
-def check_mask(mask: Any, lead: LeadingAxes) -> Any:
+def check_mask(mask: Any, lead: LeadingAxes, read: Read = as_array) -> Any:
     """Returns the mask as an array of bools or of 0/1 numbers; None stays None."""
     if mask is None:
         return None
-    array = as_array("mask", mask)
+    array = read("mask", mask)
     lead.check("mask", array.shape, ())
     return FLAG.check("mask", array)
 
@@ -232,8 +255,8 @@ def check_priority(priority: Any) -> Any:
         raise TypeError(f"priority must be real numbers, such as TD errors, got {array.dtype}.")
     if array.dtype == np.float64:
         xp = np if isinstance(array, np.ndarray) else jnp
-        largest = float(np.finfo(np.float32).max)
-        array = xp.where(xp.isfinite(array), xp.clip(array, -largest, largest), array)
+        if xp is jnp or not np.abs(array).max(initial=0) <= _LARGEST:
+            array = xp.where(xp.isfinite(array), xp.clip(array, -_LARGEST, _LARGEST), array)
     return array.astype(np.float32) if isinstance(array, np.ndarray) else array
 
 

@@ -30,6 +30,8 @@ _MOVED_MODULES = {
 }
 _MOVED_CLASSES = {
     "_layout.Layout": "_core.config.Config",
+    "_memory.Memory": "_memory.shell.Memory",
+    "_memory._refuse_load": "_memory.shell._refuse_load",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",
     "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
     "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend.core
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -37,6 +38,16 @@ def can_loop_on_data() -> bool:
     Up to JAX 0.6.0, such a loop may be skipped in a program read from the persistent cache.
     """
     return _JAX >= (0, 6, 1) or not getattr(jax.config, "jax_compilation_cache_dir", None)
+
+
+_trace_state = (jax.extend.core if _JAX >= (0, 10) else jax.core).get_opaque_trace_state
+with jax.ensure_compile_time_eval():
+    _EAGER = _trace_state(None)
+
+
+def is_transforming() -> bool:
+    """Whether `jit`, `vmap`, `grad` or the like is tracing. It runs no operation to find out."""
+    return bool(_trace_state(None) != _EAGER)
 
 
 def as_named(sharding: Any, stacked: tuple[int, ...]) -> Any:

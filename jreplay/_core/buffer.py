@@ -149,6 +149,11 @@ def config_of(buffer: Buffer) -> Config:
     return buffer._config
 
 
+def static_view(buffer: Buffer) -> View:
+    """Returns the view for its static facts. Unlike the property, this computes nothing."""
+    return buffer._shard.view
+
+
 def stack_shape(buffer: Buffer) -> Shape:
     """Returns the leading axes that `vmap` or `pmap` gave every leaf."""
     return buffer._stacked

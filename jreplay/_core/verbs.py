@@ -20,14 +20,16 @@ from jreplay._base.schema import (
     FLAG,
     Field,
     LeadingAxes,
+    Read,
     as_array,
     check_mask,
     check_priority,
+    detached,
     is_key,
 )
 from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
-from jreplay._core.config import SHARD, Split, check_capacity
+from jreplay._core.config import SHARD, Config, Split, check_capacity
 from jreplay._core.shard import Shard
 from jreplay._kernels import Layout, iota
 from jreplay._samplers.base import Sampler
@@ -76,7 +78,8 @@ def add(
         >>> print(jreplay.size(buffer))
         2
     """
-    return write(buffer, *check_write(buffer, item, mask, priority, timed=False), timed=False)
+    args = check_write(check_buffer(buffer), item, mask, priority, timed=False)
+    return write(buffer, *args, timed=False)
 
 
 def extend(
@@ -99,19 +102,19 @@ def extend(
         >>> print(jreplay.size(buffer))
         60
     """
-    return write(buffer, *check_write(buffer, items, mask, priority, timed=True), timed=True)
+    args = check_write(check_buffer(buffer), items, mask, priority, timed=True)
+    return write(buffer, *args, timed=True)
 
 
 def check_write(
-    buffer: Buffer, items: PyTree, mask: Any, priority: Any, *, timed: bool
+    config: Config, items: PyTree, mask: Any, priority: Any, *, timed: bool, read: Read = as_array
 ) -> tuple[list[Any], Any, Any]:
     """Returns the arguments of `write`, or raises."""
-    config = check_buffer(buffer)
     lead = LeadingAxes(config.streams, timed)
-    mask = check_mask(mask, lead)
-    leaves = config.schema.check(items, lead, mask)
+    mask = check_mask(mask, lead, read)
+    leaves = config.schema.check(items, lead, mask, read=read)
     if priority is not None:
-        priority = check_priority(priority)
+        priority = check_priority(read("priority", priority))
         lead.check("priority", priority.shape, ())
     if timed:
         checks.whole_number("The number of steps in items", lead.steps, least=0, most=2**28)
@@ -168,13 +171,13 @@ def sample(
         >>> print(jreplay.sample(buffer, key, 3).data)
         [7. 7. 7.]
     """
-    size, beta = check_sample(buffer, batch_size, beta)
+    size, beta = check_sample(check_buffer(buffer), batch_size, beta)
     return draw(buffer, checks.random_key("key", key), size, beta)
 
 
-def check_sample(buffer: Buffer, batch_size: Any, beta: Any) -> tuple[int, Any]:
+def check_sample(config: Config, batch_size: Any, beta: Any) -> tuple[int, Any]:
     """Returns the last arguments of `draw`, or raises."""
-    size = check_buffer(buffer).share("batch_size", checks.whole_number("batch_size", batch_size))
+    size = config.share("batch_size", checks.whole_number("batch_size", batch_size))
     return size, None if beta is None else checks.real_number("beta", beta)
 
 
@@ -216,16 +219,17 @@ def update(
         >>> print(jreplay.stats(buffer).max_priority)
         4.0
     """
-    return reprioritize(buffer, *check_update(buffer, id, priority, mask))
+    return reprioritize(buffer, *check_update(check_buffer(buffer), id, priority, mask))
 
 
-def check_update(buffer: Buffer, id: Any, priority: Any, mask: Any) -> tuple[Any, Any, Any]:
+def check_update(
+    config: Config, id: Any, priority: Any, mask: Any, read: Read = as_array
+) -> tuple[Any, Any, Any]:
     """Returns the arguments of `reprioritize`, or raises."""
-    config = check_buffer(buffer)
-    if getattr(id, "dtype", None) != jnp.uint32 or id.shape[-1:] != (2,):
+    if getattr(id, "dtype", None) != np.uint32 or id.shape[-1:] != (2,):
         got = f"{id.dtype}{list(id.shape)}" if hasattr(id, "dtype") else f"a {type(id).__name__}"
         raise TypeError(f"id must be batch.id from sample, or rows of it, got {got}.")
-    priority = check_priority(priority)
+    priority = check_priority(read("priority", priority))
     if priority.shape != id.shape[:-1]:
         raise ValueError(
             f"priority must have shape {id.shape[:-1]}, one number for each id, got "
@@ -234,12 +238,12 @@ def check_update(buffer: Buffer, id: Any, priority: Any, mask: Any) -> tuple[Any
     if priority.ndim < 2:
         config.share("The number of ids", priority.size)
     if mask is not None:
-        mask = FLAG.check("mask", as_array("mask", mask))
+        mask = FLAG.check("mask", read("mask", mask))
         if mask.shape not in ((), priority.shape):
             raise ValueError(
                 f"mask must be one flag or have shape {priority.shape}, got {mask.shape}."
             )
-    return id, priority, mask
+    return detached(id), priority, mask
 
 
 @jax.jit
@@ -317,6 +321,12 @@ def _space(buffer: Buffer) -> jax.Array:
     return _read(buffer, lambda shard: shard.store.space().reshape(shape), 0)
 
 
+@jax.jit
+def census(buffer: Buffer) -> Any:
+    """Returns the store's `census`, with one flat stream axis."""
+    return _read(buffer, lambda shard: shard.store.census(), 0)
+
+
 def clear(buffer: Buffer) -> Buffer:
     """Returns the buffer emptied. Earlier ids become stale, and the default priority is 1 again.
 
@@ -377,9 +387,14 @@ def resize(buffer: Buffer, capacity: int | float) -> Buffer:
         >>> print(jreplay.contents(jreplay.resize(buffer, 2)))
         [3 4]
     """
+    return reslot(buffer, check_resize(buffer, capacity), keep_ids=False)
+
+
+def check_resize(buffer: Buffer, capacity: Any) -> int:
+    """Returns the slots for `reslot`, or raises."""
     slots = check_capacity(capacity, check_buffer(buffer).streams, buffer._shard.view)
     buffer._shard.store.check_resize(slots)
-    return reslot(buffer, slots, keep_ids=False)
+    return slots
 
 
 @functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))

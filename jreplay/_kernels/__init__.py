@@ -22,6 +22,7 @@ from jreplay._kernels.indexing import (
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
+from jreplay._kernels.sequencing import in_order
 from jreplay._kernels.shuffle import shuffle_prefix
 from jreplay._kernels.tree import SegmentTree, mass_of
 
@@ -36,6 +37,7 @@ __all__ = [
     "find_bin",
     "first_true",
     "in_halves",
+    "in_order",
     "iota",
     "mass_of",
     "materialize",

@@ -27,6 +27,11 @@ class Layout(enum.Enum):
         """Returns the layout for a device, or for the one that new arrays go to."""
         return {"cpu": cls.CPU, "tpu": cls.TPU}.get(platform_of(device), cls.GPU)
 
+    @property
+    def is_for_host(self) -> bool:
+        """Whether the arrays are meant for the host's own memory, which needs no transfer."""
+        return self is Layout.CPU
+
     def tree(self, leaves: int, *, least: bool = False) -> SegmentTree:
         """Returns an empty tree of sums or, with `least`, of minima."""
         if self is Layout.CPU:

@@ -16,7 +16,7 @@ from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.records import Batch, Transition
 from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_buffer, config_of
+from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
 from jreplay._learning.networks import Blueprint, take_apart
 from jreplay._learning.values import check_transition, target_of, value_of
 
@@ -218,7 +218,7 @@ def update(
     _check_learner(learner)
     check_buffer(buffer)
     # Under a view of episodes, each stream's newest observation starts no step.
-    most = buffer.capacity - math.prod(buffer.streams) * (buffer.view._slots_per_step - 1)
+    most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
     batch_size = checks.whole_number("batch_size", batch_size)
     beta = None if beta is None else checks.real_number("beta", beta)
     if min_size is None:

@@ -1,6 +1,6 @@
 """What the verbs ask of a store."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -67,6 +67,10 @@ class Store(Saved):
 
     def space(self) -> jax.Array:
         """The unused slots of each stream."""
+        raise NotImplementedError
+
+    def census(self) -> Any:
+        """Arrays `[streams, ...]` from which the host can work out the size after more writes."""
         raise NotImplementedError
 
     def listing(self, n: jax.Array) -> tuple[PyTree, jax.Array]:

@@ -41,8 +41,11 @@ def rearranged(change: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax
     return lax.bitcast_convert_type(change(_encode(leaf)), leaf.dtype)
 
 
-def _encoded(field: Field) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(_encode, jax.ShapeDtypeStruct(field.shape, field.dtype))
+def encoded(field: Field) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype in which a field is stored."""
+    like = jax.ShapeDtypeStruct(field.shape, field.dtype)
+    is_plain = not is_key(field.dtype) and not _is_narrow_float(field.dtype)
+    return like if is_plain else jax.eval_shape(_encode, like)
 
 
 def _padded(rows: jax.Array, leading: int, row_shape: Shape) -> jax.Array:
@@ -68,10 +71,10 @@ def _as_rows(value: jax.Array | None, lead: Shape, array: jax.Array) -> jax.Arra
 
 
 def _read(array: jax.Array | None, row: jax.Array, field: Field) -> jax.Array:
-    encoded = _encoded(field)
+    stored = encoded(field)
     if array is None:
-        return _decode(jnp.zeros(row.shape + encoded.shape, encoded.dtype), field)
-    return _decode(_unpadded(fetch(array, row), row.shape, encoded.shape), field)
+        return _decode(jnp.zeros(row.shape + stored.shape, stored.dtype), field)
+    return _decode(_unpadded(fetch(array, row), row.shape, stored.shape), field)
 
 
 class Columns(Node):
@@ -89,7 +92,7 @@ class Columns(Node):
         schema = Schema.of(fields)
         arrays = tuple(
             jnp.zeros((rows + 1, *layout.row_shape(x.shape)), x.dtype) if x.size else None
-            for x in map(_encoded, schema.fields)
+            for x in map(encoded, schema.fields)
         )
         return cls(arrays=arrays, schema=schema)
 
@@ -120,7 +123,7 @@ class Columns(Node):
         def stored(array: jax.Array | None, field: Field) -> jax.Array | None:
             if array is None:
                 return None
-            shape = _encoded(field).shape
+            shape = encoded(field).shape
             return _padded(_unpadded(array, array.shape[:1], shape), 1, layout.row_shape(shape))
 
         return self.replace(arrays=tuple(map(stored, self.arrays, self.schema.fields)))

@@ -78,6 +78,9 @@ class Table(Store):
     def space(self) -> jax.Array:
         return self.ring.slots - self.ring.held
 
+    def census(self) -> jax.Array:
+        return self.space()
+
     def listing(self, n: jax.Array) -> tuple[PyTree, jax.Array]:
         held = n < self.ring.size()
         return self.columns.read(jnp.where(held, self.ring.nth_ready(n), NOWHERE)), held

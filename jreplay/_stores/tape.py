@@ -102,6 +102,18 @@ class Cursor(NamedTuple):
         return wide.moved(by), by
 
 
+class TapeCensus(NamedTuple):
+    """The episodes on a tape. Every array leads with `[streams]`."""
+
+    stored: jax.Array
+    marks: jax.Array
+    """`[streams, rows]`, oldest first."""
+    elapsed: jax.Array
+    has_entries: jax.Array
+    oldest_entry_age: jax.Array
+    newest_obs: PyTree
+
+
 class Tape(Store):
     """Each stream has as many rows as the ring has slots, and keeps its newest observations."""
 
@@ -185,6 +197,16 @@ class Tape(Store):
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored
+
+    def census(self) -> TapeCensus:
+        return TapeCensus(
+            stored=self.stored,
+            marks=self.marks_at(self._last_rows(self.stored, self.ring.slots)),
+            elapsed=self.elapsed,
+            has_entries=self.ring.held > 0,
+            oldest_entry_age=self._age(self.ring.band(0, 1)[1])[0],
+            newest_obs=self.obs.read(self._newest().flat()),
+        )
 
     def listing(self, n: jax.Array) -> tuple[Step, jax.Array]:
         (stream, offset), rows = find_bin(self.stored, n), self.ring.slots

@@ -11,7 +11,11 @@ from jax import lax
 
 import jreplay
 from benchmarks import devices
+from jreplay._core.buffer import config_of
 from jreplay._kernels import platforms
+from jreplay._memory import calls, record
+from jreplay._memory.packing import Packer
+from jreplay._memory.program import Program
 from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
 
 # A TPU can keep a temporary in up to 128 MiB of fast memory, where the oracle would not see it.
@@ -70,6 +74,26 @@ def test_a_scan_of_cycles_works_in_place(platform, view, sampler):
     assert not message
     # The smallest column has one byte per slot. The merges of `Ranked` do need room.
     assert sampler == "ranked" or temporaries < 1
+
+
+@pytest.mark.parametrize("view", ["items", "transitions"])
+def test_the_cycle_of_a_memory_works_in_place(platform, view):
+    """It updates before it adds, in one program, which XLA could take as a reason to copy."""
+    buffer = jax.eval_shape(lambda: empty(platform, VIEWS[view], jreplay.Prioritized()))
+    write = Packer(config_of(buffer), is_episodic=False).exact(steps(STREAMS))
+    update = calls.update(np.zeros((BATCH, 2), np.uint32), np.ones(BATCH, np.float32), 1)
+    together = [update, write, calls.draw(BATCH, 0, None)]
+    program = Program(jax.tree.structure(buffer), tuple(call[:2] for call in together))
+    words = record.joined([x for call in together for x in call.pieces], np.dtype(np.uint32))
+
+    def run(buffer, words):
+        leaves, batch = program._traced(jax.tree.leaves(buffer), words, [()] * 3)
+        return jax.tree.unflatten(jax.tree.structure(buffer), leaves), batch
+
+    message, temporaries = check(
+        platform, run, lambda: (empty(platform, VIEWS[view], jreplay.Prioritized()), words)
+    )
+    assert not message and temporaries < 1
 
 
 def read_data(buffer, key):

@@ -132,8 +132,12 @@ def test_a_memory_goes_on_drawing_and_growing():
     memory, batch, stats = unpickled("memory")
     assert memory.contents().tolist() == [1, 2, 3]
     assert memory.stats() == stats and (stats.size, stats.max_priority) == (3, 3)
-    drawn = jax.device_get(memory.sample(8))
+    # The release drew with the second half of its key.
+    key = jax.random.split(np.array(memory.__getstate__()["_key"], np.uint32))[1]
+    with platforms.forced("cpu"):
+        drawn = jreplay.sample(unpickled("memory")[0].to_buffer(), key, 8)
     assert drawn.data.tolist() == unpickled("memory_next_batch").data.tolist()
+    drawn = jax.device_get(memory.sample(8))
     np.testing.assert_allclose(drawn.probability, drawn.data / 6, rtol=1e-6)
 
     more = np.arange(4, 6 + int(memory.space()))

@@ -68,6 +68,23 @@ def test_items_come_back_bit_for_bit(x64, layout):
         assert_same(drawn, rows(data, np.asarray(drawn["row"])))
 
 
+@pytest.mark.parametrize("x64, frames", [(False, 0), (False, 10_000), (True, 0)])
+def test_a_memory_brings_items_to_its_buffer_bit_for_bit(x64, frames):
+    """It sends them as words of four bytes, or as single bytes if most of an item is bytes."""
+    with enable_x64(x64):
+        data = everything(WIDE if x64 else NARROW) | {"frames": noise("uint8", frames)}
+        memory = jreplay.Memory(ROWS)
+        memory.add(rows(data, 0))
+        memory.extend(rows(data, slice(1, None)))
+        assert_same(memory.contents(), data)
+
+
+def test_a_memory_takes_numbers_of_less_than_a_byte():
+    numbers, memory = np.arange(-8, 8).astype(jnp.int4), jreplay.Memory(16)
+    memory.extend(numbers)
+    assert memory.contents().tolist() == list(range(-8, 8))
+
+
 @on_cpu_and_tpu
 @pytest.mark.parametrize("view", [jreplay.Transitions(stack=2), jreplay.Sequences(1)])
 def test_steps_come_back_bit_for_bit(view, layout):

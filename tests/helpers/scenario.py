@@ -210,7 +210,10 @@ def _check_rows(reference, drawable, law, batch, data, uids):
 
 
 def check_contents(reference, buffer):
-    stored, expected = jreplay.contents(buffer), reference.contents()
+    """Takes a buffer or a memory."""
+    is_memory = isinstance(buffer, jreplay.Memory)
+    stored = buffer.contents() if is_memory else jreplay.contents(buffer)
+    expected = reference.contents()
     if not isinstance(stored, dict):
         stored = vars(stored) | {"uid": stored.action}
     for name in ("uid", *FIELDS):

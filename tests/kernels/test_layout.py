@@ -61,7 +61,10 @@ def test_load_takes_the_layout_of_the_device_that_it_loads_to(tmp_path, monkeypa
     with platforms.forced("gpu"):
         like = jax.device_put(empty(), cpus()[0])
     assert layout_of(jreplay.load(tmp_path, like=like)) is Layout.CPU
-    assert layout_of(jreplay.Memory.load(tmp_path, like=like, device="cpu")._buffer) is Layout.CPU
+    assert (
+        layout_of(jreplay.Memory.load(tmp_path, like=like, device="cpu")._state.stage.buffer())
+        is Layout.CPU
+    )
 
 
 @pytest.mark.parametrize(("saved", "target"), [("cpu", "tpu"), ("tpu", "gpu"), ("gpu", "cpu")])

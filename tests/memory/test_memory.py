@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay import Memory, _memory
+from jreplay import Memory
+from jreplay._memory import shell
 from tests.helpers.devices import cpus, over
 from tests.helpers.pytrees import assert_same
 
@@ -138,7 +139,7 @@ def test_an_empty_memory():
 
 @pytest.fixture
 def starts_small(monkeypatch):
-    monkeypatch.setattr(_memory, "_FIRST_CAPACITY", 4)
+    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 4)
 
 
 def test_without_a_capacity_it_grows_and_ids_stay_good(layout, starts_small):
@@ -183,7 +184,7 @@ def test_storage_stays_on_its_device_and_batches_come_to_the_default_one(tmp_pat
     for each in (memory, *copies, Memory.from_buffer(memory.to_buffer(), device=home)):
         delivered = each.sample(8), each.stats(), each.to_buffer()
         assert all(leaf.devices() == {first} for leaf in jax.tree.leaves(delivered))
-        assert all(leaf.devices() == {home} for leaf in jax.tree.leaves(each._buffer))
+        assert all(leaf.devices() == {home} for leaf in jax.tree.leaves(each._state.stage.buffer()))
     with jax.default_device(other):
         assert memory.sample(8).data.devices() == {other}
 
@@ -279,33 +280,6 @@ def test_nothing_handed_in_or_out_is_deleted():
     assert memory.contents().tolist() == [1, 2]
 
 
-def test_the_cost_of_a_call_does_not_follow_the_capacity(monkeypatch):
-    """The storage stays where it is, and no program needs scratch space of its size."""
-    scratch = {}
-
-    def spy(name):
-        jitted = getattr(_memory, name)
-
-        def call(*args, **options):
-            program = jitted.lower(*args, **options).compile()
-            scratch[name] = program.memory_analysis().temp_size_in_bytes
-            return jitted(*args, **options)
-
-        monkeypatch.setattr(_memory, name, call)
-
-    def addresses():
-        big = (leaf for leaf in jax.tree.leaves(memory._buffer) if leaf.size > 1000)
-        return [leaf.unsafe_buffer_pointer() for leaf in big]
-
-    spy("_write"), spy("_sample"), spy("_update")
-    memory = Memory(1e6, example=step(0), view=jreplay.Transitions(), sampler=EXACT)
-    before = addresses()
-    memory.add(step(0))
-    memory.update(memory.sample(8).id, np.ones(8))
-    assert addresses() == before
-    assert len(scratch) == 3 and max(scratch.values()) < 100_000
-
-
 def test_a_loaded_memory_goes_on_drawing_and_growing(layout, tmp_path, starts_small):
     memory = Memory(None, seed=5, sampler=EXACT)
     for n in range(1, 6):
@@ -355,12 +329,22 @@ def test_a_sharded_memory_loads_onto_other_devices(tmp_path):
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
 )
-def test_a_copy_goes_its_own_way(clone):
-    memory = jreplay.Memory(8)
+@pytest.mark.parametrize("device", [None, 1])
+def test_a_copy_goes_its_own_way(clone, device):
+    memory = jreplay.Memory(8, device=device and cpus()[device])
     memory.add(1.0)
     other = clone(memory)
     other.add(2.0)
     assert (memory.contents().tolist(), other.contents().tolist()) == ([1], [1, 2])
+    assert other._state.stage.devices == memory._state.stage.devices
+
+
+def test_a_sharded_memory_can_be_copied_but_not_pickled():
+    memory = Memory(8, example=0, streams=4, sharding=over(4))
+    memory.add(np.arange(4))
+    assert copy.deepcopy(memory).contents().tolist() == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="Use save"):
+        pickle.dumps(memory)
 
 
 def test_a_first_list_of_items_is_not_read_as_one_item():

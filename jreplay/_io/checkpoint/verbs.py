@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jreplay._base import checks
+from jreplay._base.signals import Deferred
 from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import layout_on
@@ -85,7 +86,8 @@ def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
             f"buffer lives in {placement.processes} of this job's {jax.process_count()} processes, "
             "but Orbax saves only what spans them all. Give init a sharding over every process."
         )
-    with versions.without_mesh(), contextlib.ExitStack() as stack:
+    # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
+    with Deferred(interruptible=True), versions.without_mesh(), contextlib.ExitStack() as stack:
         shard, width = placement.put(state_of(buffer)), _slots_per_part(buffer, placement)
         content = {
             "buffer": description.describe(buffer),
@@ -110,7 +112,7 @@ def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, 
         checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
     if checks.is_traced(jax.device_put(0)):
         raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
-    with versions.without_mesh(), folder.locked(root, to_write=False):
+    with Deferred(interruptible=True), versions.without_mesh(), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
         saved = description.complete(manifest["buffer"])
         memory, checksums = manifest["memory"], manifest["parts"]

@@ -1,0 +1,1 @@
+"""`Memory`: a stateful shell around the pure functions, for Python loops and notebooks."""

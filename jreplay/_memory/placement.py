@@ -1,0 +1,95 @@
+"""The device that a memory keeps its buffer on, and whether there is room on it."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jreplay._base import checks
+from jreplay._core import verbs
+from jreplay._core.buffer import Buffer, config_of, format_bytes
+from jreplay._core.config import layout_on
+from jreplay._io.checkpoint.placement import Placement
+
+_MARGIN = 2**20
+
+
+def check_device(device: Any) -> Any:
+    """Accepts None, a device or a platform."""
+    if isinstance(device, str):
+        return jax.local_devices(backend=device)[0]
+    if device is not None:
+        checks.instance("device", device, jax.Device, 'a jax.Device or a platform such as "cpu"')
+    return device
+
+
+def default() -> Any:
+    """Returns the device that new arrays go to."""
+    return check_device(jax.default_device.value or jax.default_backend())
+
+
+def default_device(device: Any) -> Any:
+    """Returns a context in which new arrays go to the device, if there is one."""
+    return contextlib.nullcontext() if device is None else jax.default_device(device)
+
+
+def name_of(device: Any) -> tuple[str, int] | None:
+    """A device cannot be pickled, but this can."""
+    return device and (device.platform, device.id)
+
+
+def device_named(name: tuple[str, int] | None) -> Any:
+    """The inverse of `name_of`. On a machine with fewer devices it takes the platform's first."""
+    if name is None:
+        return None
+    devices = jax.local_devices(backend=name[0])
+    return next((device for device in devices if device.id == name[1]), devices[0])
+
+
+def check_room(nbytes: int, devices: Collection[Any]) -> None:
+    """Raises `MemoryError` unless each of the devices could allocate so many more bytes."""
+    stats = next(iter(devices)).memory_stats() or {}
+    if "bytes_limit" in stats:
+        fits = nbytes + _MARGIN <= stats["bytes_limit"] - stats["bytes_in_use"]
+    else:
+        nbytes, fits = nbytes * len(devices), True
+        try:
+            np.empty(nbytes + _MARGIN, np.uint8)  # Its pages are never touched.
+        except (MemoryError, ValueError):
+            fits = False
+    if not fits:
+        raise MemoryError(
+            f"This call needs at least {format_bytes(nbytes)} more, and cannot get it. The memory "
+            "still holds all its data. Use a smaller batch or capacity, or free other arrays."
+        )
+
+
+def moved(buffer: Buffer, device: Any) -> Buffer:
+    """Returns the buffer on the device, if there is one, in the layout of where it then is."""
+    if config_of(buffer).mesh is not None:
+        return buffer
+    if device is not None:
+        buffer = jax.device_put(buffer, device)
+    return verbs.with_layout(buffer, layout_on(Placement.of(buffer).sharding))
+
+
+def copied(buffer: Buffer, device: Any) -> Buffer:
+    """Like `moved`, but the result shares nothing with the buffer, and no longer reads it."""
+    where = Placement.of(buffer).sharding
+    devices = [device or default()] if device or where is None else where.addressable_devices
+    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
+    check_room(nbytes // config_of(buffer).peers.count, devices)
+    return jax.block_until_ready(jax.tree.map(jnp.copy, moved(buffer, device)))
+
+
+def outline(buffer: Buffer) -> Buffer:
+    """Returns the buffer with only the shapes of its arrays, and their sharding if it has one."""
+
+    def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        sharding = None if config_of(buffer).mesh is None else leaf.sharding
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(outline, buffer)

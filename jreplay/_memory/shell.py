@@ -1,0 +1,381 @@
+"""`Memory`'s public methods: options, locking and devices. `State` does the work."""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
+
+from jreplay._base import checks
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch, Stats
+from jreplay._base.schema import LeadingAxes, check_mask
+from jreplay._base.signals import Deferred
+from jreplay._compat import versions
+from jreplay._core import verbs
+from jreplay._core.buffer import (
+    Buffer,
+    check_buffer,
+    check_sampler,
+    check_view,
+    check_when_full,
+    init,
+)
+from jreplay._core.config import check_capacity, check_streams
+from jreplay._io.checkpoint import verbs as checkpoint
+from jreplay._memory import placement
+from jreplay._memory.inputs import check_untraced, example_from, read_on_host
+from jreplay._memory.state import State
+from jreplay._samplers.base import Sampler
+from jreplay._samplers.uniform import Uniform
+from jreplay._stores.eviction import Overwrite, WhenFull
+from jreplay._stores.reservoir import Reservoir
+from jreplay._views.base import View
+from jreplay._views.items import Items
+
+_FIRST_CAPACITY = 1024
+
+
+class Memory:
+    """A buffer that changes in place, for Python loops and notebooks.
+
+    Its methods are the pure functions, less the buffer and the key: it owns both, and compiles and
+    donates for you. One thread may add while another samples. A call that is refused, or that
+    raises `MemoryError`, changes nothing. One that Ctrl-C interrupts has happened whole or not at
+    all. Any argument may be overwritten or donated once the call has returned.
+
+    Args:
+        capacity: As in `init`. With None, the memory grows and never drops anything.
+        example: As in `init`. By default the first item sets the shapes and dtypes.
+        seed: Seeds the draws.
+        device: Where to keep the storage: a `jax.Device`, or a platform such as `"cpu"`. Batches
+            still arrive on the default device.
+        streams: As in `init`.
+        view: As in `init`.
+        sampler: As in `init`.
+        when_full: As in `init`.
+        sharding: As in `init`.
+
+    Examples:
+        >>> memory = jreplay.Memory(1000, sampler=jreplay.Prioritized())
+        >>> for i in range(10):
+        ...     memory.add({"obs": np.full(4, i, np.float32), "action": i})
+        >>> batch = memory.sample(32)
+        >>> memory.update(batch.id, np.ones(32))
+        >>> len(memory), batch.data["obs"].shape
+        (10, (32, 4))
+    """
+
+    def __init__(
+        self,
+        capacity: int | float | None,
+        *,
+        example: PyTree = None,
+        seed: int = 0,
+        device: Any = None,
+        streams: int | tuple[int, ...] = (),
+        view: View = Items(),
+        sampler: Sampler = Uniform(),
+        when_full: WhenFull = Overwrite(),
+        sharding: NamedSharding | None = None,
+    ) -> None:
+        if device is not None and sharding is not None:
+            raise ValueError("device and sharding both say where the storage goes. Pass one.")
+        self._options: dict[str, Any] = {
+            "streams": check_streams(streams),
+            "view": check_view(view),
+            "sampler": check_sampler(sampler),
+            "when_full": jax.tree.map(jnp.copy, check_when_full(when_full)),
+            "sharding": sharding,
+        }
+        self._device = placement.check_device(device)
+        self._key = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
+        self._lock = threading.RLock()  # A signal handler may call while its thread holds this.
+        self._state: State | None = None
+        self._capacity = self._check_capacity(capacity)
+        self.load = _refuse_load  # type: ignore[method-assign]
+        if example is not None:
+            self._state = self._new_state(example)
+
+    @classmethod
+    def from_buffer(cls, buffer: Buffer, *, seed: int = 0, device: Any = None) -> Self:
+        """Returns a memory that holds a copy of the buffer."""
+        check_untraced(buffer)
+        memory = cls._fit_for(buffer, seed, device)
+        memory._state = State(placement.copied(buffer, memory._device), memory._device)
+        return memory
+
+    @classmethod
+    def _fit_for(cls, buffer: Buffer, seed: int, device: Any) -> Self:
+        config = check_buffer(buffer)
+        if device is not None and config.mesh is not None:
+            raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
+        memory = cls(None, seed=seed, device=device, streams=config.streams)
+        memory._capacity = config.capacity
+        return memory
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, as `jreplay.save` does, with the key and whether the memory grows.
+
+        Other threads wait meanwhile. It may be called from a signal handler, or at exit.
+        """
+        with self._lock, Deferred(interruptible=True):
+            with self._alone():
+                buffer = self._existing("save").stage.buffer()
+            facts = {"key": list(divmod(self._key, 2**32)), "grows": self._capacity is None}
+            checkpoint.write(path, buffer, facts)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        like: "Memory | Buffer | None" = None,
+        device: Any = None,
+    ) -> Self:
+        """Returns a new memory that goes on exactly as the saved one would have.
+
+        Args:
+            path: A folder from `Memory.save`, or from `jreplay.save`: then the seed is 0.
+            like: As in `jreplay.load`, or a memory that has its example. The capacity of a memory
+                that grows need not match.
+            device: As in `Memory`. By default that of `like`.
+
+        Examples:
+            >>> import tempfile
+            >>> memory = jreplay.Memory(None)
+            >>> memory.extend(np.arange(100))
+            >>> with tempfile.TemporaryDirectory() as path:
+            ...     memory.save(path)
+            ...     resumed = jreplay.Memory.load(path)
+            >>> print(resumed.sample(1).data == memory.sample(1).data)
+            [ True]
+        """
+        device = placement.check_device(device)
+        if isinstance(like, Memory):
+            with like._alone():  # Another thread's next write would delete the arrays themselves.
+                device = device or like._device
+                like = placement.outline(like._existing("like").stage.buffer())
+        with placement.default_device(device):
+            buffer, facts = checkpoint.read(path, like, may_have_grown=True)
+        memory = cls._fit_for(buffer, 0, device)
+        memory._state = State(placement.moved(buffer, device), device)
+        if facts is not None:
+            memory._key = _as_number(facts["key"])
+            memory._capacity = None if facts["grows"] else memory._capacity
+        return memory
+
+    def to_buffer(self) -> Buffer:
+        """Returns a copy of the buffer, on the default device, for use with the pure functions."""
+        with self._alone():
+            return placement.copied(self._deliver(self._existing("to_buffer").stage.buffer()), None)
+
+    def add(
+        self, item: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
+    ) -> None:
+        """Stores leaves `[*streams, ...]`, as `jreplay.add` does."""
+        self._write(item, mask, priority, timed=False)
+
+    def extend(
+        self, items: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
+    ) -> None:
+        """Stores leaves `[T, *streams, ...]`, as `jreplay.extend` does."""
+        self._write(items, mask, priority, timed=True)
+
+    def sample(self, batch_size: int, *, beta: ArrayLike | None = None) -> Batch:
+        """Draws leaves `[B, ...]`, as `jreplay.sample` does, but raises if `len(self)` is 0."""
+        check_untraced(beta)
+        with self._lock, Deferred():
+            if (state := self._state) is not None:
+                size, beta = verbs.check_sample(state.stage.config, batch_size, beta)
+                if not state.stage.tally.is_empty():
+                    # Threefry gives unrelated bits for any two keys, so counting replaces a split.
+                    key = (self._key + 2**32) % 2**64
+                    batch, self._key = state.draw(size, key, beta), key
+                    return self._deliver(batch)
+        raise ValueError(
+            "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
+            "counts once its window is complete or its episode has ended."
+        )
+
+    def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
+        check_untraced(id, priority, mask)
+        with self._lock:
+            self._existing("update").update(id, priority, mask)
+
+    def pop(self, count: int) -> Batch:
+        """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
+        check_untraced()
+        with self._alone():
+            return self._deliver(self._existing("pop").pop(checks.whole_number("count", count)))
+
+    def clear(self) -> None:
+        """Empties the memory, as `jreplay.clear` does."""
+        check_untraced()
+        with self._alone():
+            if self._state is not None:
+                self._state.clear()
+
+    def truncate(self, *, mask: ArrayLike | None = None) -> None:
+        """Ends open episodes, as `jreplay.truncate` does."""
+        check_untraced(mask)
+        streams = self._options["streams"]
+        flags = check_mask(mask, LeadingAxes(streams, timed=False), read_on_host)
+        with self._alone():
+            if self._state is not None:
+                self._state.truncate(np.ones(streams, bool) if flags is None else flags)
+
+    def resize(self, capacity: int | float | None) -> None:
+        """Changes the capacity, as `jreplay.resize` does. None lets it grow from now on."""
+        check_untraced()
+        with self._alone():
+            capacity = self._check_capacity(capacity)
+            if self._state is not None and capacity is not None:
+                self._state.resize(capacity)
+            self._capacity = capacity
+
+    def set_sampler(self, sampler: Sampler) -> None:
+        """Draws by another law from now on, as after `jreplay.with_sampler`."""
+        sampler = check_sampler(sampler)
+        check_untraced(sampler)
+        with self._alone():
+            if self._state is not None:
+                self._state.set_sampler(sampler)
+            self._options["sampler"] = sampler
+
+    def __copy__(self) -> Self:
+        copy = type(self).__new__(type(self))
+        copy.__setstate__(self._snapshot())
+        return copy
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        mesh = self._state.stage.config.mesh if self._state else self._options["sharding"]
+        if mesh is not None:
+            raise TypeError("A sharded Memory cannot be pickled, as its devices cannot. Use save.")
+        return self._snapshot()
+
+    def _snapshot(self) -> dict[str, Any]:
+        """Release 0.1 pickled these names. The arrays are copies, since every write donates."""
+        with self._alone():
+            buffer = self._state and placement.copied(self._state.stage.buffer(), self._device)
+            state = {name: x for name, x in vars(self).items() if name not in ("_lock", "_state")}
+            return state | {
+                "_options": dict(self._options),
+                "_device": placement.name_of(self._device),
+                "_key": divmod(self._key, 2**32),
+                "_buffer": buffer,
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        buffer, device = state.pop("_buffer"), placement.device_named(state["_device"])
+        vars(self).update(state, _device=device, _key=_as_number(state["_key"]))
+        self._lock = threading.RLock()
+        self._state = buffer and State(placement.moved(buffer, device), device)
+
+    def __len__(self) -> int:
+        with self._lock, Deferred():
+            return 0 if self._state is None else self._state.stage.tally.size()
+
+    def is_full(self) -> bool:
+        """Whether every stream has filled its share. A memory that grows never has."""
+        with self._alone():
+            if self._state is None or self._capacity is None:
+                return False
+            return bool(self._state.stage.tally.used().min() == self._state.stage.config.slots)
+
+    def space(self) -> jax.Array:
+        """Returns what `jreplay.space` does. In a memory that grows: the slots before it must."""
+        return self._ask(verbs.space)
+
+    def stats(self) -> Stats:
+        """Returns what `jreplay.stats` does."""
+        return self._ask(verbs.stats)
+
+    def contents(self) -> PyTree:
+        """Returns what `jreplay.contents` does."""
+        with self._alone():
+            return verbs.contents(self._existing("contents").stage.buffer())
+
+    def __repr__(self) -> str:
+        with self._alone():
+            if self._state is None:
+                return f"Memory(size=0, capacity={self._capacity}, no example yet)"
+            growing = ", growing" if self._capacity is None else ""
+            return (
+                f"Memory({repr(self._state.stage.buffer()).removeprefix('Buffer(')[:-1]}{growing})"
+            )
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keeps out other threads, signal handlers, and any `jit` that is tracing the caller."""
+        is_traced = versions.is_transforming()
+        untraced = jax.ensure_compile_time_eval() if is_traced else contextlib.nullcontext()
+        with self._lock, Deferred(), untraced:
+            yield
+
+    def _ask(self, verb: Callable[[Buffer], Any]) -> Any:
+        with self._alone():
+            return self._deliver(verb(self._existing(verb.__name__).stage.buffer()))
+
+    def _write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool) -> None:
+        check_untraced(items, mask, priority)
+        with self._lock:
+            state = self._state
+            if state is None:
+                state = self._new_state(example_from(items, self._options["streams"], timed))
+            state.write(items, mask, priority, timed=timed, grows=self._capacity is None)
+            self._state = state
+
+    def _check_capacity(self, capacity: int | float | None) -> int | None:
+        """Also refuses to let a reservoir grow."""
+        state, streams = self._state, self._options["streams"]
+        if capacity is not None:
+            view = self._options["view"] if state is None else state.view
+            return check_capacity(capacity, streams, view) * math.prod(streams)
+        rule = (
+            type(self._options["when_full"]).__name__
+            if state is None
+            else state.stage.config.when_full
+        )
+        if rule == Reservoir.__name__:
+            raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
+        return None
+
+    def _new_state(self, example: PyTree) -> State:
+        check_untraced()
+        least = self._options["view"]._least_slots() * math.prod(self._options["streams"])
+        capacity = self._capacity or max(_FIRST_CAPACITY, least)
+        with placement.default_device(self._device):
+            buffer = jax.block_until_ready(init(example, capacity, **self._options))
+        return State(placement.moved(buffer, self._device), self._device, is_new=True)
+
+    def _existing(self, method: str) -> State:
+        if self._state is None:
+            raise ValueError(
+                f"{method} needs to know what the memory stores. "
+                "Add an item first, or pass example."
+            )
+        return self._state
+
+    def _deliver(self, tree: PyTree) -> PyTree:
+        return tree if self._device is None else jax.device_put(tree, placement.default())
+
+
+def _refuse_load(*_: Any, **__: Any) -> Any:
+    """Hides the class method on an instance, where it would seem to load in place."""
+    raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
+
+
+def _as_number(key: Any) -> int:
+    return int(key[0]) << 32 | int(key[1])

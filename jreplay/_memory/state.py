@@ -1,0 +1,227 @@
+"""The verbs of a memory that knows its shapes. Each keeps the tally in step with the buffer.
+
+The caller holds the memory's lock. `write` and `update` may be interrupted anywhere. The others
+need signal handlers to be `Deferred`.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch
+from jreplay._base.schema import as_array
+from jreplay._base.signals import Deferred
+from jreplay._core import verbs
+from jreplay._core.buffer import Buffer
+from jreplay._core.config import check_capacity
+from jreplay._memory import calls, continuity, tally
+from jreplay._memory.calls import Call
+from jreplay._memory.inputs import FewShapes, read_on_host, to_host
+from jreplay._memory.packing import MOST_BYTES
+from jreplay._memory.placement import check_room
+from jreplay._memory.staging import Stage
+from jreplay._samplers.base import Sampler
+from jreplay._views.base import EpisodeView
+
+_LARGE_LEAF = 2**18
+"""The bytes from which a leaf is worth leaving on its device."""
+_ROW_BYTES = 25
+"""What a row of a batch has besides its data."""
+
+_copied = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
+
+
+class State:
+    """`buffer` must be the only owner of its arrays, and on `device` if that is given."""
+
+    def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
+        self._device, self._streams = device, math.prod(buffer.streams)
+        self.view = jax.tree.map(lambda setting: to_host(setting).copy(), buffer.view)
+        self._extent = self.view._extent() if isinstance(self.view, EpisodeView) else None
+        self.stage = Stage(buffer, is_episodic=self._extent is not None)
+        self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
+        self._has_warned = False
+        self._start_counting()
+        if not is_new:
+            self._take_census()
+
+    def _start_counting(self) -> None:
+        self.stage.tally = tally.of_nothing(self._extent, self.stage.config.slots, self._streams)
+        self._open: continuity.OpenEpisodes | None = None
+        self._is_resumed = False
+        self._room = 0
+        """Every stream has at least this much space, known without asking the tally."""
+
+    def _take_census(self) -> None:
+        census = jax.tree.map(to_host, verbs.census(self.stage.buffer()))
+        self._start_counting()
+        self.stage.tally = tally.of_census(self._extent, self.stage.config.slots, census)
+        if self._extent is not None:
+            self._open, self._is_resumed = continuity.OpenEpisodes.of(census), True
+
+    def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> None:
+        stage, is_bare = self.stage, not timed and mask is None and priority is None
+        if is_bare and (call := stage.packer.exact(items)):
+            steps, writes = 1, [call]
+        else:
+            args, is_on_device = self._checked(items, mask, priority, timed)
+            if not (steps := len(args[0][0]) if timed else 1):
+                return
+            writes = [] if is_on_device else stage.packer.writes(*args, steps)
+        is_watched = self._extent is not None and writes and not self._has_warned
+        still_open = self._follow(writes) if is_watched else None
+        if grows:
+            self._reserve(steps * self.view._slots_per_step)
+        self._open = None  # So that an interruption below cannot lead to a false warning.
+        if len(writes) == 1:
+            stage.append(writes[0], steps)
+        elif writes:
+            self._write_in_parts(writes)
+        else:
+            self._write_from_device(*args, steps=steps, timed=timed)
+        self._open, self._is_resumed = still_open, False
+
+    def _checked(
+        self, items: PyTree, mask: Any, priority: Any, timed: bool
+    ) -> tuple[tuple[list[Any], Any, Any], bool]:
+        """Returns the arguments of a write, and whether any was left on its device."""
+        on_device = []
+
+        def read(name: str, value: Any) -> Any:
+            array = as_array(name, value)
+            if isinstance(array, np.ndarray):
+                return array
+            # The first step after a load comes to the host, to be compared with the last one.
+            is_large = array.size * array.dtype.itemsize >= _LARGE_LEAF and not self._is_resumed
+            if is_large and self._writes_on_device.admit(array.shape[:timed]):
+                on_device.append(name)
+                return array
+            return to_host(array)
+
+        args = verbs.check_write(self.stage.config, items, mask, priority, timed=timed, read=read)
+        return args, bool(on_device)
+
+    def _follow(self, writes: list[Call]) -> continuity.OpenEpisodes | None:
+        """Returns the episodes that are open after these writes, and warns if one jumps."""
+        still_open = self._open
+        for call in writes:
+            assert call.flags is not None
+            obs, next_obs = self.stage.packer.observations(call)
+            still_open, stream = continuity.follow(
+                still_open, obs, next_obs, call.flags, self._streams
+            )
+            if stream is not None:
+                warnings.warn(continuity.MESSAGE.format(stream), stacklevel=5)
+                self._has_warned = True
+                break
+        return still_open
+
+    def _reserve(self, needed: int) -> None:
+        """Grows the buffer if a write of so many slots could drop anything."""
+        if self._room < needed:
+            with Deferred():
+                config, used = self.stage.config, int(self.stage.tally.used().max())
+                if config.slots - used < needed:
+                    wanted = max(2 * config.slots, config.slots + needed) * self._streams
+                    # The user asked for no resize, so ids drawn before it must still work.
+                    self._reslot(check_capacity(wanted, config.streams, self.view), keep_ids=True)
+                    self.stage.tally.grow(self.stage.config.slots)
+                self._room = self.stage.config.slots - used
+        self._room -= needed
+
+    def _write_in_parts(self, writes: list[Call]) -> None:
+        with Deferred():
+            self.stage.run()
+            self._check_room(8 * MOST_BYTES)
+            while writes:
+                self.stage.append(writes.pop(0))
+                self.stage.run()
+
+    def _write_from_device(
+        self, leaves: list[Any], mask: Any, priority: Any, *, steps: int, timed: bool
+    ) -> None:
+        """Runs at once, because the user may donate these arrays next."""
+        flags, arrays = self.stage.packer.flags(steps, leaves, mask), (leaves, mask, priority)
+        if self._device is not None:
+            arrays = jax.device_put(arrays, self._device)
+        with Deferred():
+            self.stage.run(calls.other(calls.CHANGE, verbs.write, *arrays, timed=timed))
+            self.stage.tally.write(flags)
+
+    def update(self, id: Any, priority: Any, mask: Any) -> None:
+        config = self.stage.config
+        id, priority, mask = verbs.check_update(config, id, priority, mask)
+        if not priority.size or not self.stage.uses_priorities:
+            return
+        is_on_host = isinstance(priority, np.ndarray) and (
+            mask is None or isinstance(mask, np.ndarray)
+        )
+        is_at_hand = is_on_host and config.layout.is_for_host
+        call = None if is_at_hand else self._update_on_device(id, priority, mask)
+        if call is None:
+            if not is_on_host:
+                id, priority, mask = verbs.check_update(config, id, priority, mask, read_on_host)
+            id = to_host(id) if mask is None else to_host(id) * mask[..., None]
+            call = calls.update(id, priority, config.peers.count)
+        self.stage.append(call)
+
+    def _update_on_device(self, id: Any, priority: Any, mask: Any) -> Call | None:
+        """Copies the arguments where they are, without waiting for them, if the buffer is there."""
+        places = [
+            x.sharding.addressable_devices for x in (id, priority, mask) if isinstance(x, jax.Array)
+        ]
+        if not places or any(place != self.stage.devices for place in places):
+            return None
+        if not self._updates_on_device.admit(priority.shape):
+            return None
+        if isinstance(priority, np.ndarray) and mask is None:
+            return calls.update_by_ids(_copied(id), priority)
+        return calls.other(calls.CHANGE, verbs.reprioritize, *_copied((id, priority, mask)))
+
+    def draw(self, size: int, key: int, beta: Any) -> Batch:
+        self._check_batch(size * self.stage.config.peers.count)
+        return self.stage.run(calls.draw(size, key, beta))
+
+    def pop(self, count: int) -> Batch:
+        if self._extent is None:  # Otherwise the verb refuses, and says why.
+            self._check_batch(count * self._streams)
+        batch = self.stage.run(calls.other(calls.POP, verbs.pop, count=count))
+        self.stage.tally.pop(count)
+        return batch
+
+    def _check_batch(self, rows: int) -> None:
+        """Tracing a huge batch is slow and takes memory too, so this refuses it before."""
+        if (nbytes := rows * (self.stage.config.schema.nbytes + _ROW_BYTES)) > MOST_BYTES:
+            self._check_room(nbytes)
+
+    def _check_room(self, nbytes: int) -> None:
+        check_room(nbytes // self.stage.config.peers.count, self.stage.devices)
+
+    def clear(self) -> None:
+        self.stage.run(calls.other(calls.CHANGE, verbs.clear))
+        self._start_counting()
+
+    def truncate(self, mask: np.ndarray) -> None:
+        if self._extent is not None:
+            self.stage.run(calls.other(calls.CHANGE, _truncate, mask))
+            self.stage.tally.truncate(mask)
+            self._open = self._open and self._open.truncated(mask)
+
+    def resize(self, capacity: int) -> None:
+        self._reslot(verbs.check_resize(self.stage.buffer(), capacity), keep_ids=False)
+        self._take_census()
+
+    def _reslot(self, slots: int, *, keep_ids: bool) -> None:
+        self.stage.run(calls.other(calls.RESIZE, verbs.reslot, slots=slots, keep_ids=keep_ids))
+
+    def set_sampler(self, sampler: Sampler) -> None:
+        self.stage.run(calls.other(calls.REINDEX, verbs.with_sampler, sampler))
+
+
+def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
+    return verbs.truncate(buffer, mask=mask)

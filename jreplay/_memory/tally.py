@@ -1,0 +1,198 @@
+"""The size of a buffer, kept up on the host, so that `len` need not wait for the device.
+
+Which positions can be drawn follows from the masks and the episode ends alone.
+"""
+
+import bisect
+from array import array
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jreplay._stores.tape import FIRST, ORIGIN, Extent, TapeCensus
+
+
+class Flags(NamedTuple):
+    """What a write means for the size. Each has a byte for each of `[T, streams]`."""
+
+    mask: bytes
+    terminated: bytes = b""
+    truncated: bytes = b""
+
+    def taken(self, streams: int) -> np.ndarray:
+        return np.frombuffer(self.mask, np.bool_).reshape(-1, streams)
+
+    def ends(self, streams: int) -> np.ndarray:
+        ends = np.frombuffer(self.terminated, np.bool_) | np.frombuffer(self.truncated, np.bool_)
+        return ends.reshape(-1, streams) & self.taken(streams)
+
+    def has_ends(self) -> bool:
+        return 1 in self.terminated or 1 in self.truncated
+
+
+class Tally:
+    """The tally of a `Table`, under any rule: a stream gains items until it is full."""
+
+    def __init__(self, slots: int, held: list[int]) -> None:
+        self._slots = slots
+        # A stream has taken `_own + _common` steps, so an unmasked write changes one number.
+        self._own, self._common = np.array(held, np.int64), 0
+
+    def write(self, flags: Flags) -> None:
+        if 0 in flags.mask:
+            self._own += flags.taken(len(self._own)).sum(axis=0)
+        else:
+            self._common += len(flags.mask) // len(self._own)
+
+    def truncate(self, mask: np.ndarray) -> None:
+        pass
+
+    def pop(self, count: int) -> None:
+        self._own, self._common = np.maximum(self.used() - count, 0), 0
+
+    def grow(self, slots: int) -> None:
+        self.pop(0)
+        self._slots = slots
+
+    def used(self) -> np.ndarray:
+        """The slots in use in each stream."""
+        return np.minimum(self._own + self._common, self._slots)
+
+    def size(self) -> int:
+        return int(self.used().sum())
+
+    def is_empty(self) -> bool:
+        return self._common == 0 and not self._own.any()
+
+
+class Episodes:
+    """One stream of a tape. Its rows are numbered for ever, and row 0 is the very first.
+
+    Episodes of 2 and 3 steps with `stride=2`, and one that has just begun:
+
+        row      0  1  2  3  4  5  6  7  8
+        entry    x  .  .  x  .  x  .  x  .
+        starts   0        3           7
+        before   0        1           3
+    """
+
+    def __init__(self, extent: Extent, start: int = 0) -> None:
+        self._extent = extent
+        self._starts = array("q", [start])
+        """The first row of each episode. The last one is open, or has not begun."""
+        self._before = array("q", [0])
+        """The entries in earlier episodes."""
+        self._closed = 0
+        """The steps in earlier episodes."""
+        self.oldest_row = self.oldest_entry = 0
+        """Lower bounds, from before the tape got its present length."""
+
+    @classmethod
+    def of(cls, extent: Extent, stream: TapeCensus) -> tuple[Self, int]:
+        """Takes one stream's census. Also returns the number of steps to go on from."""
+        if not (stored := int(stream.stored)):
+            return cls(extent), 0
+        oldest = 0 if stream.marks[0] & ORIGIN else extent.stride + 1
+        newest = oldest + stored - 1
+        starts = (oldest + np.flatnonzero(stream.marks & FIRST)).tolist()
+        entry = newest - int(stream.oldest_entry_age if stream.has_entries else stream.elapsed)
+        if starts[:1] != [oldest]:  # The first episode's start is gone. Only its phase matters.
+            starts.insert(0, oldest - 1 - (oldest - 1 - entry) % extent.stride)
+        episodes, steps = cls(extent, starts[0]), 0
+        episodes.oldest_row, episodes.oldest_entry = oldest, entry if stream.has_entries else newest
+        for start, after in zip(starts, [*starts[1:], newest + 1], strict=True):
+            steps += after - start - 1
+            if after <= newest or not stream.elapsed:
+                episodes.close(steps, stored)
+        return episodes, steps
+
+    def close(self, steps: int, slots: int) -> None:
+        """Ends the open episode, if there is one, once the stream has taken so many steps."""
+        starts, length = self._starts, steps - self._closed
+        if length:
+            starts.append(starts[-1] + length + 1)
+            self._before.append(self._before[-1] - (-length // self._extent.stride))
+            self._closed = steps
+            if starts[half := len(starts) // 2] <= starts[-1] - slots:
+                del starts[:half], self._before[:half]
+
+    def rows(self, steps: int, slots: int) -> tuple[int, int]:
+        """Returns the oldest row that is stored, and the next one to be written."""
+        length = steps - self._closed
+        end = self._starts[-1] + (length and length + 1)
+        return max(self.oldest_row, end - slots), end
+
+    def size(self, steps: int, slots: int) -> int:
+        """Counts the entries whose window reads neither a lost row nor one that is yet to come."""
+        extent, starts = self._extent, self._starts
+        first, end = self.rows(steps, slots)
+        is_origin, later = first == 0, bisect.bisect_left(starts, first)
+        next_start = starts[later] if later < len(starts) else end
+        if extent.crosses:
+            first = 0 if is_origin else min(first + extent.frames - 1, next_start) + extent.behind
+            last = end - extent.ahead
+        else:
+            first, last = min(first + extent.back, next_start), max(starts[-1], end - extent.ahead)
+        first = max(first, self.oldest_entry)
+        return self._entries_before(last) - self._entries_before(first) if first < last else 0
+
+    def _entries_before(self, row: int) -> int:
+        starts = self._starts
+        episode = bisect.bisect_right(starts, row) - 1
+        return self._before[episode] - (starts[episode] - row) // self._extent.stride
+
+
+class TapeTally(Tally):
+    """The tally of a `Tape`."""
+
+    def __init__(self, slots: int, streams: list[tuple[Episodes, int]]) -> None:
+        super().__init__(slots, [steps for _, steps in streams])
+        self._episodes = [episodes for episodes, _ in streams]
+
+    def _each(self) -> Any:
+        return zip(self._episodes, (self._own + self._common).tolist(), strict=True)
+
+    def write(self, flags: Flags) -> None:
+        if flags.has_ends():
+            streams = len(self._own)
+            ends = flags.ends(streams)
+            steps = self._own + self._common + flags.taken(streams).cumsum(axis=0)
+            for stream, taken in zip(ends.nonzero()[1].tolist(), steps[ends].tolist(), strict=True):
+                self._episodes[stream].close(taken, self._slots)
+        super().write(flags)
+
+    def truncate(self, mask: np.ndarray) -> None:
+        for (episodes, steps), is_cut in zip(self._each(), mask.ravel(), strict=True):
+            if is_cut:
+                episodes.close(steps, self._slots)
+
+    def grow(self, slots: int) -> None:
+        for episodes, steps in self._each():
+            episodes.oldest_row = episodes.rows(steps, self._slots)[0]
+        self._slots = slots
+
+    def used(self) -> np.ndarray:
+        rows = np.array([episodes.rows(steps, self._slots) for episodes, steps in self._each()])
+        return rows[:, 1] - rows[:, 0]
+
+    def size(self) -> int:
+        return sum(episodes.size(steps, self._slots) for episodes, steps in self._each())
+
+    def is_empty(self) -> bool:
+        return not any(episodes.size(steps, self._slots) for episodes, steps in self._each())
+
+
+def of_nothing(extent: Extent | None, slots: int, streams: int) -> Tally:
+    """Returns the tally of an empty tape with this extent or, without one, of an empty table."""
+    if extent is None:
+        return Tally(slots, [0] * streams)
+    return TapeTally(slots, [(Episodes(extent), 0) for _ in range(streams)])
+
+
+def of_census(extent: Extent | None, slots: int, census: Any) -> Tally:
+    """Returns the tally of the store that gave this census."""
+    if extent is None:
+        return Tally(slots, slots - census)
+    columns = census._replace(newest_obs=[None] * len(census.stored))
+    rows = map(TapeCensus, *columns)
+    return TapeTally(slots, [Episodes.of(extent, row) for row in rows])

@@ -1,0 +1,194 @@
+"""Random mixes of all of `Memory`'s methods, held to the reference buffer."""
+
+import copy
+import math
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import jreplay
+from jreplay import Memory
+from jreplay._memory import shell, staging
+from tests.helpers.scenario import BATCH, add_to, as_item, check_batch, check_contents, extend_to
+from tests.helpers.seeded import pick, random_sampler, random_scenario
+
+# The scenario's observations do not join up, to show which of them a buffer keeps.
+pytestmark = pytest.mark.filterwarnings("ignore:A step's obs is not the next_obs")
+UNBOUNDED = 10**6
+
+
+class Twins:
+    """A memory and a reference. Each method does the same to both."""
+
+    def __init__(self, rng, scenario, least, path, grows):
+        self.rng, self.scenario, self.path, self.grows = rng, scenario, path, grows
+        self.is_items = isinstance(scenario.view, jreplay.Items)
+        self.capacities = [scenario.capacity, least * math.prod(scenario.streams)]
+        self.samplers = [scenario.sampler, random_sampler(rng, "uniform")]
+        self.reference = scenario.reference()
+        self.memory = Memory(
+            None if grows else scenario.capacity,
+            streams=scenario.streams,
+            view=scenario.view,
+            sampler=scenario.sampler,
+            when_full=jreplay.Reject() if scenario.reject else jreplay.Overwrite(),
+        )
+        if grows:
+            self.reference.slots = UNBOUNDED
+        self.batches = []
+        self.add()
+
+    def somewhere(self, tree):
+        return jax.device_put(tree) if self.rng.random() < 0.2 else tree
+
+    def add(self):
+        scenario = self.scenario
+        step = scenario.steps()
+        mask = pick(self.rng, None, scenario.mask())
+        priority = pick(self.rng, None, None, scenario.priorities(*scenario.streams))
+        item = self.somewhere(as_item(step, scenario.view))
+        self.memory.add(item, mask=self.somewhere(mask), priority=priority)
+        add_to(self.reference, step, np.ones(scenario.streams) if mask is None else mask, priority)
+
+    def extend(self):
+        scenario, length = self.scenario, self.rng.integers(5)
+        steps, mask = scenario.steps(length), scenario.mask(length, rates=(0.5, 1))
+        priority = scenario.priorities(length, *scenario.streams)
+        items = self.somewhere(as_item(steps, scenario.view))
+        self.memory.extend(items, mask=mask, priority=priority)
+        extend_to(self.reference, steps, mask, priority)
+
+    def sample(self):
+        if not self.reference.drawable():
+            with pytest.raises(ValueError, match="empty"):
+                self.memory.sample(BATCH)
+            return
+        batch = self.memory.sample(BATCH)
+        self.batches = [
+            *self.batches[-2:],
+            (batch.id, np.array(check_batch(self.reference, batch))),
+        ]
+
+    def update(self):
+        if not self.batches:
+            return
+        (id, uids), errors = pick(self.rng, *self.batches), self.scenario.priorities(BATCH)
+        how = pick(self.rng, "plain", "plain", "on the device", "masked", "some rows")
+        if how == "masked":
+            self.memory.update(id, errors, mask=(mask := self.rng.random(BATCH) < 0.5))
+            uids = uids * mask
+        elif how == "some rows":
+            rows = self.rng.integers(33, BATCH)
+            uids, errors = uids[:rows], errors[:rows]
+            self.memory.update(np.asarray(id)[:rows], errors)
+        else:
+            self.memory.update(id, errors if how == "plain" else jax.device_put(errors))
+        self.reference.update(uids.tolist(), errors.tolist())
+
+    def cycles(self):
+        """The usual loop, which gets a program of its own."""
+        for _ in range(3):
+            step, everywhere = self.scenario.steps(), np.ones(self.scenario.streams)
+            self.memory.add(as_item(step, self.scenario.view))
+            add_to(self.reference, step, everywhere)
+            self.sample()
+            if self.batches:
+                (id, uids), errors = self.batches[-1], self.scenario.priorities(BATCH)
+                self.memory.update(id, errors)
+                self.reference.update(uids.tolist(), errors.tolist())
+
+    def truncate(self):
+        self.memory.truncate(mask=(mask := self.scenario.mask()))
+        self.reference.truncate(np.ravel(mask))
+
+    def pop(self):
+        if self.is_items:
+            assert self.memory.pop(2).data["uid"].tolist() == self.reference.pop(2)
+
+    def clear(self):
+        self.memory.clear()
+        self.reference.clear()
+
+    def resize(self):
+        if not self.grows and not self.scenario.reject:
+            self.capacities.reverse()
+            self.memory.resize(self.capacities[0])
+            self.reference.resize(self.capacities[0])
+            self.batches = [(id, -abs(uids)) for id, uids in self.batches]
+
+    def set_sampler(self):
+        self.samplers.reverse()
+        self.memory.set_sampler(self.samplers[0])
+        self.reference.sampler = self.samplers[0]
+
+    def ask(self):
+        stats, reference = jax.device_get(self.memory.stats()), self.reference
+        assert stats.size == len(reference.drawable())
+        assert stats.max_priority == reference.max_priority
+        assert (stats.stale_ids, stats.rejected) == (reference.stale, reference.rejected)
+        assert stats.nonfinite_priorities == reference.nonfinite
+        assert self.grows or np.ravel(self.memory.space()).tolist() == reference.space()
+        check_contents(reference, self.memory)
+
+    def clone(self):
+        how = pick(self.rng, "copy", "pickle", "buffer")
+        if how == "copy":
+            self.memory = copy.deepcopy(self.memory)
+        elif how == "pickle":
+            self.memory = pickle.loads(pickle.dumps(self.memory))
+        elif not self.grows:
+            self.memory = Memory.from_buffer(self.memory.to_buffer(), seed=self.rng.integers(99))
+
+    def reload(self):
+        self.memory.save(self.path)
+        self.memory = Memory.load(self.path)
+
+    def play(self, turns, rare):
+        usual = {"add": 8, "extend": 2, "sample": 4, "update": 4, "cycles": 2, "ask": 1, "clone": 1}
+        weights = usual | {"truncate": 1, "pop": 1, "clear": 0.2}
+        names, chances = list(weights), np.array(list(weights.values())) / sum(weights.values())
+        for turn in range(1, turns):
+            # Each of the rare ones makes programs compile anew, so they come at fixed turns.
+            getattr(self, rare.get(turn) or self.rng.choice(names, p=chances))()
+            if self.rng.random() < 0.5:  # These two run nothing that is staged.
+                assert len(self.memory) == len(self.reference.drawable())
+                assert self.memory.is_full() == (not any(self.reference.space()))
+        self.ask()
+
+
+def play(rng, view, sampler, tmp_path, turns, rare, *, grows=False, reject=False):
+    scenario, least = random_scenario(rng, view, sampler, spare=pick(rng, 2, 5, 11), reject=reject)
+    Twins(rng, scenario, least, tmp_path, grows).play(turns, rare)
+
+
+@pytest.mark.parametrize(
+    ("layout", "view", "rare"),
+    [
+        ("gpu", "items", {150: "set_sampler", 160: "set_sampler"}),
+        ("cpu", "sequences", {100: "reload", 150: "resize", 151: "resize"}),
+    ],
+    indirect=["layout"],
+    ids=["items", "sequences"],
+)
+def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
+    play(rng, view, "prioritized", tmp_path, 250, rare)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("layout", "view", "sampler", "options"),
+    [
+        ("cpu", "items", "ranked", {"reject": True}),
+        ("cpu", "transitions", "prioritized", {"grows": True}),
+        ("gpu", "sequences", "ranked", {}),
+        ("cpu", "hindsight", "distinct", {}),
+    ],
+    indirect=["layout"],
+)
+def test_longer_mixes_of_methods(rng, layout, view, sampler, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 128)
+    monkeypatch.setattr(staging, "_REPEATS", 4)
+    rare = {60: "reload", 120: "resize", 180: "resize", 240: "set_sampler", 270: "set_sampler"}
+    play(rng, view, sampler, tmp_path, 400, rare, **options)
