@@ -43,6 +43,14 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000, 20, 100)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_marked = item.get_closest_marker("long_in_other_layouts")
+        if is_marked and item.callspec.params["layout"] != jax.default_backend():
+            item.add_marker("long")
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def layout(request):
     """Runs a test with the layout and kernels of a CPU, then with those of an accelerator.

@@ -87,6 +87,7 @@ def test_a_memory_takes_numbers_of_less_than_a_byte():
 
 @on_cpu_and_tpu
 @pytest.mark.parametrize("view", [jreplay.Transitions(stack=2), jreplay.Sequences(1)])
+@pytest.mark.long_in_other_layouts
 def test_steps_come_back_bit_for_bit(view, layout):
     data = everything(["bool", "uint8", "bfloat16", "float32"])
     now, later, flags = rows(data, slice(-1)), rows(data, slice(1, None)), np.zeros(ROWS - 1, bool)
@@ -138,6 +139,7 @@ def test_returns_are_summed_in_enough_precision(reward, gamma, dtype, tolerance)
 
 @on_cpu_and_tpu
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
+@pytest.mark.long_in_other_layouts
 def test_strict_promotion_and_x64_change_no_dtype(options, layout):
     results = []
     for x64 in (False, True):
@@ -149,6 +151,7 @@ def test_strict_promotion_and_x64_change_no_dtype(options, layout):
     assert [*dtypes, full.dtype] == ["float32", "float32", "int32", "int32", "int32", "bool"]
 
 
+@pytest.mark.long_in_other_layouts
 def test_x64_and_the_kind_of_key_change_no_draw(layout):
     def draw(key, other):
         reservoir = jreplay.Reservoir(other)

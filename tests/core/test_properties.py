@@ -39,9 +39,13 @@ SOME_PAIRS = [
 FEW_PAIRS = [("items", "ranked"), ("transitions", "prioritized"), ("sequences", "distinct")]
 
 
-def cases(names, *, cpu, gpu):
+def cases(names, *, cpu, gpu, quick_on_gpu=None):
     """Parametrizes a test with cases of its own for each layout."""
-    rows = [("cpu", *case) for case in cpu] + [("gpu", *case) for case in gpu]
+    rows = [("cpu", *case) for case in cpu]
+    for case in gpu:
+        is_quick = quick_on_gpu is None or case in quick_on_gpu
+        marks = () if is_quick else pytest.mark.long_in_other_layouts
+        rows.append(pytest.param("gpu", *case, marks=marks))
     return pytest.mark.parametrize(f"layout, {names}", rows, indirect=["layout"])
 
 
@@ -72,13 +76,14 @@ def scan(scenario, rounds):
     return jax.lax.scan(scenario.play_round, scenario.start(), rounds)
 
 
-@cases("view, sampler", cpu=PAIRS, gpu=PAIRS)
+@cases("view, sampler", cpu=PAIRS, gpu=PAIRS, quick_on_gpu=[*FEW_PAIRS, ("hindsight", "uniform")])
 def test_random_programs_verb_by_verb(rng, layout, view, sampler):
     scenario, _, burst = shared_scenario(rng, layout, view, sampler)
     check_loop(scenario, scenario.play_round, scenario.rounds(40, burst))
 
 
 @cases("view, sampler", cpu=[*FEW_PAIRS, ("hindsight", "uniform")], gpu=[FEW_PAIRS[1]])
+@pytest.mark.long_in_other_layouts
 def test_random_programs_under_a_donating_jit(rng, layout, view, sampler):
     scenario, _, burst = shared_scenario(rng, layout, view, sampler)
     play_round = jax.jit(scenario.play_round, donate_argnums=0)
@@ -86,6 +91,7 @@ def test_random_programs_under_a_donating_jit(rng, layout, view, sampler):
 
 
 @cases("view, sampler", cpu=PAIRS, gpu=[*FEW_PAIRS, ("hindsight", "uniform")])
+@pytest.mark.long_in_other_layouts
 def test_random_programs_scanned_under_vmap(rng, layout, view, sampler):
     scenario, _, burst = shared_scenario(rng, layout, view, sampler)
     programs = [scenario.rounds(40, burst) for _ in range(2)]
@@ -97,6 +103,7 @@ def test_random_programs_scanned_under_vmap(rng, layout, view, sampler):
 
 
 @cases("view, sampler", cpu=SOME_PAIRS, gpu=FEW_PAIRS)
+@pytest.mark.long_in_other_layouts
 def test_the_smallest_capacity(rng, layout, view, sampler):
     scenario, _ = random_scenario(rng, view, sampler, spare=0)
     rounds = scenario.rounds(60, burst=3)
@@ -104,6 +111,7 @@ def test_the_smallest_capacity(rng, layout, view, sampler):
 
 
 @cases("spare", cpu=[[0], [1], [3], [7]], gpu=[[3]])
+@pytest.mark.long_in_other_layouts
 def test_more_shapes_of_sequences(rng, layout, spare):
     scenario, _ = random_scenario(rng, "sequences", "prioritized", spare=spare)
     rounds = scenario.rounds(120, burst=2)
@@ -118,6 +126,7 @@ def write_some(scenario, buffer, reference, burst=4):
 
 
 @cases("view, sampler", cpu=SOME_PAIRS, gpu=FEW_PAIRS)
+@pytest.mark.long_in_other_layouts
 def test_resize(rng, layout, view, sampler):
     scenario, least, burst = shared_scenario(rng, layout, view, sampler)
     buffer, reference, look = scenario.buffer(), scenario.reference(), scenario.look
@@ -136,6 +145,7 @@ def test_resize(rng, layout, view, sampler):
 
 
 @cases("view", cpu=[["items"], ["sequences"]], gpu=[["sequences"]])
+@pytest.mark.long_in_other_layouts
 def test_with_sampler_keeps_raw_priorities_and_ids(rng, layout, view):
     scenario, _ = random_scenario(rng, view, "uniform", spare=9)
     buffer, reference = scenario.buffer(), scenario.reference()
@@ -157,6 +167,7 @@ def test_with_sampler_keeps_raw_priorities_and_ids(rng, layout, view):
     cpu=itertools.product(["uniform", "prioritized", "ranked"], [True, False]),
     gpu=[("prioritized", True), ("ranked", False)],
 )
+@pytest.mark.long_in_other_layouts
 def test_queue(rng, layout, sampler, reject):
     scenario, _ = random_scenario(rng, "items", sampler, spare=pick(rng, 0, 4, 6), reject=reject)
     buffer, reference = scenario.buffer(), scenario.reference()

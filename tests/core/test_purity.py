@@ -44,6 +44,7 @@ def test_every_verb_keeps_structure_dtypes_and_weak_types(options, layout):
 
 
 @pytest.mark.parametrize("name", ["items", "reservoir", "transitions"])
+@pytest.mark.long_in_other_layouts
 def test_a_donating_loop_traces_once(name, layout):
     traces = []
 
@@ -139,6 +140,7 @@ print(len(jax.devices("cpu")))
 
 
 @pytest.mark.parametrize("kind", [jreplay.Prioritized, jreplay.Ranked])
+@pytest.mark.long_in_other_layouts
 def test_one_vmap_sweeps_the_settings(kind, layout):
     priority = np.array([1.0, 4.0, 2.0, 3.0])
     steps = constant_steps(1.0, 4).replace(action=np.arange(4), truncated=np.arange(4) == 3)

@@ -221,10 +221,10 @@ class Reference:
     def space(self):
         return [self.slots - len(places) for places in self.places]
 
-    def law(self):
+    def law(self, drawable=None):
         """Maps each drawable uid to its probability."""
-        sampler = self.sampler
-        places = {uid: (s, self.places[s][i]) for uid, (s, i) in self.drawable().items()}
+        sampler, drawable = self.sampler, drawable or self.drawable()
+        places = {uid: (s, self.places[s][i]) for uid, (s, i) in drawable.items()}
         if isinstance(sampler, jreplay.Prioritized):
             bases = {uid: place.priority + sampler.eps for uid, (_, place) in places.items()}
             mass = {uid: base**sampler.alpha if base else 0.0 for uid, base in bases.items()}
@@ -237,10 +237,9 @@ class Reference:
         total = sum(mass.values())
         return {uid: m / total if total else 0.0 for uid, m in mass.items()}
 
-    def weights(self, uids):
+    def weights(self, uids, law):
         if not self.weighted:
             return [1.0] * len(uids)
-        law = self.law()
         raw = {uid: (len(law) * p) ** -self.sampler.beta for uid, p in law.items() if p}
         among = {"batch": [raw[uid] for uid in uids], "buffer": raw.values(), "none": [1.0]}
         return [raw[uid] / max(among[self.sampler.normalize]) for uid in uids]

@@ -173,7 +173,8 @@ def check(reference, seen):
 def check_batch(reference, batch):
     """Asserts that the reference could have given this batch. Returns the uids drawn."""
     batch, view = jax.device_get(batch), reference.view
-    drawable, law = reference.drawable(), reference.law()
+    drawable = reference.drawable()
+    law = reference.law(drawable)
     uids = uids_of(batch.data, view)
     rows = len(uids) if any(law.values()) else 0
     if getattr(reference.sampler, "replace", True) is False:
@@ -195,12 +196,14 @@ def _check_rows(reference, drawable, law, batch, data, uids):
     assert all(law.get(uid, 0) > 0 for uid in uids)
     assert batch.stream[:rows].tolist() == [drawable[uid][0] for uid in uids]
     np.testing.assert_allclose(batch.probability[:rows], [law[uid] for uid in uids], rtol=1e-4)
-    np.testing.assert_allclose(batch.weight[:rows], reference.weights(uids), rtol=1e-4)
-    expected = [reference.read(*drawable[uid]) for uid in uids]
+    np.testing.assert_allclose(batch.weight[:rows], reference.weights(uids, law), rtol=1e-4)
+    read = {uid: reference.read(*drawable[uid]) for uid in set(uids)}
+    expected = [read[uid] for uid in uids]
     for name in expected[0]:
         tolerance = 1e-5 if name in ("reward", "discount") else 0
         wanted = [row[name] for row in expected]
-        np.testing.assert_allclose(data[name][:rows], wanted, 0, tolerance, err_msg=name)
+        if not np.array_equal(data[name][:rows], wanted):  # This is much quicker.
+            np.testing.assert_allclose(data[name][:rows], wanted, 0, tolerance, err_msg=name)
     if isinstance(reference.view, jreplay.Hindsight):
         for uid, obs, steps in zip(uids, data["future_obs"], data["future_steps"], strict=False):
             assert steps >= 1 and reference.futures(*drawable[uid])[steps - 1] == obs

@@ -72,6 +72,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.long_in_other_layouts
 def test_a_resumed_run_is_the_uninterrupted_one(name, layout, tmp_path, three_parts):
     make, steps, turns = RUNS[name]
     buffer, rng, traces = make(), np.random.default_rng(0), []

@@ -42,7 +42,7 @@ def facts(buffer):
     return jreplay.contents(buffer), jreplay.stats(buffer), jreplay.sample(buffer, KEY, BATCH)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", ["sum tree", pytest.param("rank order", marks=pytest.mark.long)])
 def test_what_loads_is_what_this_layout_would_have_built(name, tmp_path):
     built, ids = {}, None
     errors = np.arange(BATCH) / 4

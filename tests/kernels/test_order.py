@@ -46,6 +46,7 @@ def test_every_rank_matches_a_sort(positions, changes, rounds, logs):
 
 
 @pytest.mark.parametrize("layout", ["cpu", "tpu"], indirect=True)
+@pytest.mark.long_in_other_layouts
 def test_ranked_holds_to_the_reference_through_merges_under_vmap(layout):
     scenario = Scenario(3, jreplay.Transitions(n=2), jreplay.Ranked(), 2100, (3,))
     programs = [scenario.rounds(25, burst=60) for _ in range(2)]

@@ -18,6 +18,7 @@ optimized = functools.partial(jax.jit, compiler_options={"xla_backend_optimizati
 @pytest.mark.parametrize(
     ("layout", "capacity"), [("cpu", 5000), ("gpu", 34_000), ("tpu", 34_000)], indirect=["layout"]
 )
+@pytest.mark.long_in_other_layouts
 def test_20000_rounds_leave_no_drift(layout, capacity):
     """A wide tree needs more than 2**15 leaves to have a second level."""
     sampler = jreplay.Prioritized(alpha=1.0, normalize="buffer")

@@ -74,6 +74,7 @@ def test_a_stratified_batch_holds_each_item_about_as_often_as_expected(name, lay
 
 
 @pytest.mark.parametrize("stratified", [True, False])
+@pytest.mark.long_in_other_layouts
 def test_a_deep_tree_follows_the_law(stratified):
     size, sampler = 20_011, Prioritized(alpha=1, stratified=stratified)
     priority = np.random.default_rng(1).uniform(0.5, 2, size) * (1 + np.arange(size) % 4)
@@ -99,6 +100,7 @@ def test_a_big_batch_without_replacement_is_a_permutation_and_a_surplus():
 
 
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
+@pytest.mark.long_in_other_layouts
 def test_hindsight_draws_the_future_uniformly_and_apart_from_the_position(sampler):
     # An episode of observations 0 to 5, then an open one of 10 to 12.
     obs = np.array([0, 1, 2, 3, 4, 10, 11])
@@ -132,6 +134,7 @@ def ids_of(buffer):
 
 @pytest.mark.parametrize("normalize", ["batch", "buffer", "none"])
 @pytest.mark.parametrize("alpha", [0.6, 1.0, 3.0])
+@pytest.mark.long_in_other_layouts
 def test_huge_priorities_overflow_no_sum(alpha, normalize):
     sampler = Prioritized(alpha=alpha, normalize=normalize)
     buffer = four(sampler, np.array([LARGEST, 1e300, -LARGEST, 0]))

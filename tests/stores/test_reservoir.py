@@ -77,6 +77,7 @@ def test_the_chance_is_right_after_billions_of_offers(before):
 
 
 @pytest.mark.parametrize("name", ["uniform", "distinct", "prioritized", "ranked"])
+@pytest.mark.long_in_other_layouts
 def test_extend_equals_scanned_add_and_draws_follow_the_sampler(name, layout):
     rng, items = np.random.default_rng(0), np.arange(120).reshape(60, 2)
     mask, priority = rng.random((60, 2)) < 0.7, rng.uniform(1, 9, (60, 2))
