@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.extend.core
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -41,13 +42,18 @@ def can_loop_on_data() -> bool:
 
 
 _trace_state = (jax.extend.core if _JAX >= (0, 10) else jax.core).get_opaque_trace_state
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():
     _EAGER = _trace_state(None)
 
 
 def is_transforming() -> bool:
     """Whether `jit`, `vmap`, `grad` or the like is tracing. It runs no operation to find out."""
     return bool(_trace_state(None) != _EAGER)
+
+
+def enable_x64() -> contextlib.AbstractContextManager[Any]:
+    """Turns on 64-bit types in this thread."""
+    return (jax if _JAX >= (0, 8) else jax.experimental).enable_x64(True)
 
 
 def as_named(sharding: Any, stacked: tuple[int, ...]) -> Any:
@@ -64,6 +70,12 @@ def axes_of(mesh: Any, kind: AxisType) -> tuple[str, ...]:
     """Returns the names of a mesh's axes of one type."""
     types = zip(mesh.axis_names, mesh.axis_types, strict=False) if mesh and not mesh.empty else ()
     return tuple(name for name, axis_type in types if axis_type == kind)
+
+
+def has_mesh() -> bool:
+    """Whether the caller has set a mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh) and not mesh.empty
 
 
 def check_explicit_meshes(mesh: Any) -> None:

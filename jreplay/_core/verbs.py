@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -490,20 +489,27 @@ def contents(buffer: Buffer) -> PyTree:
             "Save the buffer and load it in one process, or use sample or pop."
         )
     shards, positions = config.peers.count, config.local_streams * config.slots
-    most = positions - np.asarray(unused).reshape(shards, -1).sum(axis=1).min()
+    used = positions - np.asarray(unused).reshape(shards, -1).sum(axis=1)
     size = min(positions, max(_LISTED_BYTES // max(config.schema.nbytes, 16), 1))
-    pieces: list[list[list[np.ndarray]]] = [[] for _ in range(shards)]
-    for start in range(0, max(most, 1), size):
-        leaves, held = jax.device_get(_listing(buffer, np.int32(start), size))
-        for shard, rows in enumerate(np.split(np.arange(len(held)), shards)):
-            pieces[shard].append([leaf[rows[held[rows]]] for leaf in leaves])
+    outline = _listing.eval_shape(buffer, np.int32(0), size)[0]
+    leaves = [np.empty((used.sum(), *leaf.shape[1:]), leaf.dtype) for leaf in outline]
+    # Each shard fills its own part. Final observations take slots but give no rows, so gaps remain.
+    starts = np.cumsum(used) - used
+    ends = starts.copy()
+    for start in range(0, used.max(), size):
+        pieces, held = jax.device_get(_listing(buffer, np.int32(start), size))
+        for shard, flags in enumerate(held.reshape(shards, size)):
+            rows = shard * size + np.flatnonzero(flags)
+            for leaf, piece in zip(leaves, pieces, strict=True):
+                leaf[ends[shard] : ends[shard] + len(rows)] = piece[rows]
+            ends[shard] += len(rows)
 
-    def joined(field: Field, *parts: np.ndarray) -> Any:
-        leaf = np.concatenate(parts)
+    def finished(field: Field, leaf: np.ndarray) -> Any:
+        parts = [leaf[start:end] for start, end in zip(starts, ends, strict=True)]
+        leaf = np.concatenate(parts) if shards > 1 else parts[0]
         return versions.wrap_key_data(leaf, field.dtype) if is_key(field.dtype) else leaf
 
-    leaves = map(joined, config.schema.fields, *itertools.chain(*pieces))
-    return config.schema.structure.unflatten(leaves)
+    return config.schema.structure.unflatten(map(finished, config.schema.fields, leaves))
 
 
 @functools.partial(jax.jit, static_argnums=2)

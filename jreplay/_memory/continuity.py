@@ -1,11 +1,15 @@
 """Notices a step that does not go on from the open episode's last observation."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jreplay._base.schema import is_key
 from jreplay._memory.record import is_plain, to_plain
 from jreplay._memory.tally import Flags
 from jreplay._stores.tape import TapeCensus
@@ -17,11 +21,34 @@ MESSAGE = (
 )
 
 
+class Observed(NamedTuple):
+    """The observations `[T, streams]` of a write as bytes, leaf by leaf, or their `digest`."""
+
+    obs: list[bytes]
+    next_obs: list[bytes]
+    flags: Flags
+    is_digest: bool
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def digest(leaves: list[jax.Array], dtypes: tuple[Any, ...], rows: int) -> jax.Array:
+    """Returns `uint32[rows]`: a weighted sum of each observation's bits."""
+    total = jnp.zeros(rows, jnp.uint32)
+    for leaf, dtype in zip(leaves, dtypes, strict=True):
+        values = jax.random.key_data(leaf) if is_key(dtype) else jnp.real(leaf.astype(dtype))
+        bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.uint32)
+        bits = bits.reshape(rows, bits.size // rows)
+        odd = 2 * lax.broadcasted_iota(jnp.uint32, bits.shape, 1) + 1
+        total = total * 31 + jnp.sum((bits ^ bits >> 15) * odd, axis=1, dtype=jnp.uint32)
+    return total
+
+
 class OpenEpisodes(NamedTuple):
     """Each stream's last `next_obs` as bytes, leaf by leaf, and a flag for each stream."""
 
     next_obs: list[bytes]
     is_open: bytes
+    is_digest: bool = False
 
     @classmethod
     def of(cls, census: TapeCensus) -> "OpenEpisodes":
@@ -35,19 +62,20 @@ class OpenEpisodes(NamedTuple):
 
 
 def follow(
-    before: OpenEpisodes | None, obs: list[bytes], next_obs: list[bytes], flags: Flags, streams: int
+    before: OpenEpisodes | None, write: Observed, streams: int
 ) -> tuple[OpenEpisodes, int | None]:
     """Returns the open episodes after a write, and a stream that jumped, if any did.
 
     Observations are compared bit by bit, as they are stored, so NaN equals NaN.
     """
-    if before is None:
+    obs, next_obs, flags, is_digest = write
+    if before is None or before.is_digest != is_digest:  # There is nothing to compare with.
         before = OpenEpisodes(
             [bytes(len(x) * streams // len(flags.mask)) for x in obs], bytes(streams)
         )
     if obs == before.next_obs and len(flags.mask) == streams and 0 not in flags.mask:
         going_on = (~flags.ends(streams)).tobytes() if flags.has_ends() else flags.mask
-        return OpenEpisodes(next_obs, going_on), None
+        return OpenEpisodes(next_obs, going_on, is_digest), None
 
     taken, stream = flags.taken(streams), np.arange(streams)
     # Time 0 is the step before this write. `latest[t]` is each stream's last step up to time t.
@@ -65,4 +93,6 @@ def follow(
         )
         last.append(expected[-1].tobytes())
     jumped = (jumps & taken & is_open[:-1]).nonzero()[1]
-    return OpenEpisodes(last, is_open[-1].tobytes()), int(jumped[0]) if len(jumped) else None
+    return OpenEpisodes(last, is_open[-1].tobytes(), is_digest), int(jumped[0]) if len(
+        jumped
+    ) else None

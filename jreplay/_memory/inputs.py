@@ -13,6 +13,7 @@ from jreplay._base.records import Step
 from jreplay._base.schema import LeadingAxes, Shape, as_array, is_key
 from jreplay._compat import versions
 
+_CONFIG: Any = jax.config
 _SHAPES_ON_DEVICE = 4
 
 
@@ -33,7 +34,8 @@ def to_host(array: Any) -> Any:
         return array
     if not array.is_fully_addressable:
         return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
+    # `device_get` is slower, but a transfer guard allows it.
+    return jax.device_get(array) if _CONFIG.jax_transfer_guard_device_to_host else np.asarray(array)
 
 
 def read_on_host(name: str, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The device that a memory keeps its buffer on, and whether there is room on it."""
 
 import contextlib
+import gc
 from collections.abc import Collection
 from typing import Any
 
@@ -49,22 +50,35 @@ def device_named(name: tuple[str, int] | None) -> Any:
     return next((device for device in devices if device.id == name[1]), devices[0])
 
 
-def check_room(nbytes: int, devices: Collection[Any]) -> None:
-    """Raises `MemoryError` unless each of the devices could allocate so many more bytes."""
+def _fits(nbytes: int, devices: Collection[Any]) -> bool:
     stats = next(iter(devices)).memory_stats() or {}
     if "bytes_limit" in stats:
-        fits = nbytes + _MARGIN <= stats["bytes_limit"] - stats["bytes_in_use"]
-    else:
-        nbytes, fits = nbytes * len(devices), True
-        try:
-            np.empty(nbytes + _MARGIN, np.uint8)  # Its pages are never touched.
-        except (MemoryError, ValueError):
-            fits = False
-    if not fits:
+        return bool(nbytes + _MARGIN <= stats["bytes_limit"] - stats["bytes_in_use"])
+    try:
+        np.empty(nbytes * len(devices) + _MARGIN, np.uint8)  # Its pages are never touched.
+    except (MemoryError, ValueError):
+        return False
+    return True
+
+
+def check_room(nbytes: int, devices: Collection[Any]) -> None:
+    """Raises `MemoryError` unless each of the devices could allocate so many more bytes."""
+    if _fits(nbytes, devices):
+        return
+    gc.collect()  # An array that was just dropped may not have been freed yet.
+    if not _fits(nbytes, devices):
         raise MemoryError(
-            f"This call needs at least {format_bytes(nbytes)} more, and cannot get it. The memory "
-            "still holds all its data. Use a smaller batch or capacity, or free other arrays."
+            f"This call needs at least {format_bytes(nbytes * len(devices))} more, and cannot get "
+            "it. The memory still holds all its data. Use a smaller batch or capacity, or free "
+            "other arrays."
         )
+
+
+def check_room_for(buffer: Buffer, sharding: Any) -> None:
+    """`check_room` for a new buffer of these shapes, by default on the default device."""
+    nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(buffer))
+    devices = [default()] if sharding is None else sharding.addressable_devices
+    check_room(nbytes // config_of(buffer).peers.count, devices)
 
 
 def moved(buffer: Buffer, device: Any) -> Buffer:
@@ -78,10 +92,8 @@ def moved(buffer: Buffer, device: Any) -> Buffer:
 
 def copied(buffer: Buffer, device: Any) -> Buffer:
     """Like `moved`, but the result shares nothing with the buffer, and no longer reads it."""
-    where = Placement.of(buffer).sharding
-    devices = [device or default()] if device or where is None else where.addressable_devices
-    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
-    check_room(nbytes // config_of(buffer).peers.count, devices)
+    with default_device(device):
+        check_room_for(buffer, None if device else Placement.of(buffer).sharding)
     return jax.block_until_ready(jax.tree.map(jnp.copy, moved(buffer, device)))
 
 

@@ -1,10 +1,13 @@
 """`Memory`'s public methods: options, locking and devices. `State` does the work."""
 
 import contextlib
+import copy
+import functools
 import math
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
@@ -126,9 +129,19 @@ class Memory:
 
         Other threads wait meanwhile. It may be called from a signal handler, or at exit.
         """
-        with self._lock, Deferred(interruptible=True):
-            with self._alone():
-                buffer = self._existing("save").stage.buffer()
+        if versions.is_transforming():
+            # A signal handler has interrupted JAX's tracing, of which a new thread knows nothing.
+            with self._lock, Deferred(), ThreadPoolExecutor(1) as pool:
+                pool.submit(self._save, path).result()
+        else:
+            with self._lock, Deferred(interruptible=True):
+                self._save(path)
+
+    def _save(self, path: str | os.PathLike[str]) -> None:
+        stage = self._existing("save").stage
+        with versions.without_mesh(), stage.own_settings():
+            with Deferred():
+                buffer = stage.buffer()
             facts = {"key": list(divmod(self._key, 2**32)), "grows": self._capacity is None}
             checkpoint.write(path, buffer, facts)
 
@@ -252,12 +265,18 @@ class Memory:
             self._options["sampler"] = sampler
 
     def __copy__(self) -> Self:
-        copy = type(self).__new__(type(self))
-        copy.__setstate__(self._snapshot())
-        return copy
+        return self._revived(self._snapshot())
 
-    def __deepcopy__(self, _: Any) -> Self:
-        return self.__copy__()
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The buffer is a copy already, and it and the options may name devices."""
+        state = self._snapshot()
+        own = {name: state.pop(name) for name in ("_buffer", "_options")}
+        return self._revived(copy.deepcopy(state, memo) | own)
+
+    def _revived(self, state: dict[str, Any]) -> Self:
+        memory = type(self).__new__(type(self))
+        memory.__setstate__(state)
+        return memory
 
     def __getstate__(self) -> dict[str, Any]:
         mesh = self._state.stage.config.mesh if self._state else self._options["sharding"]
@@ -320,7 +339,7 @@ class Memory:
     def _alone(self) -> Iterator[None]:
         """Keeps out other threads, signal handlers, and any `jit` that is tracing the caller."""
         is_traced = versions.is_transforming()
-        untraced = jax.ensure_compile_time_eval() if is_traced else contextlib.nullcontext()
+        untraced = jax.core.eval_context() if is_traced else contextlib.nullcontext()
         with self._lock, Deferred(), untraced:
             yield
 
@@ -356,8 +375,10 @@ class Memory:
         check_untraced()
         least = self._options["view"]._least_slots() * math.prod(self._options["streams"])
         capacity = self._capacity or max(_FIRST_CAPACITY, least)
+        make = functools.partial(init, example, capacity, **self._options)
         with placement.default_device(self._device):
-            buffer = jax.block_until_ready(init(example, capacity, **self._options))
+            placement.check_room_for(jax.eval_shape(make), self._options["sharding"])
+            buffer = jax.block_until_ready(make())
         return State(placement.moved(buffer, self._device), self._device, is_new=True)
 
     def _existing(self, method: str) -> State:

@@ -9,11 +9,14 @@ change. Everything else needs signal handlers to be `Deferred`.
 """
 
 import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jreplay._base.signals import Deferred
+from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, config_of, state_of
 from jreplay._memory import calls
 from jreplay._memory.calls import Call
@@ -24,6 +27,8 @@ from jreplay._memory.tally import Tally
 _MOST_CALLS = 256
 # Calls share a program once they have come often enough to repay its compilation.
 _REPEATS, _LONGEST_PLAN, _MOST_SHARED = 16, 4, 16
+_CONFIG: Any = jax.config
+_NOTHING = contextlib.nullcontext()
 
 
 class Stage:
@@ -36,6 +41,7 @@ class Stage:
         self.packer = Packer(self.config, is_episodic)
         self._calls: list[Call] = []
         self._steps = self._tallied = 0
+        self._has_x64 = _CONFIG.jax_enable_x64
 
     def _adopt(self, buffer: Buffer) -> None:
         self._leaves: list[jax.Array] = jax.tree.leaves(buffer)
@@ -66,7 +72,7 @@ class Stage:
         self._tallied = len(self._calls)
 
     def append(self, call: Call, steps: int = 0) -> None:
-        """Accepts a call that writes so many steps. It cannot fail once it is accepted."""
+        """Accepts a call that writes so many steps. It must fail for no reason but room."""
         if len(self._calls) >= _MOST_CALLS or self._steps + steps > self.packer.most_steps:
             with Deferred():
                 self.run()
@@ -111,9 +117,28 @@ class Stage:
             and last.new_bytes < MOST_BYTES
         )
 
+    def _has_own_settings(self) -> bool:
+        return not (
+            _CONFIG.jax_debug_nans
+            or _CONFIG.jax_debug_infs
+            or _CONFIG.jax_transfer_guard_host_to_device
+            or self._has_x64 > _CONFIG.jax_enable_x64
+        )
+
+    @contextlib.contextmanager
+    def own_settings(self) -> Iterator[None]:
+        """Shields staged calls from the settings of the later call that happens to run them.
+
+        A check for NaN would raise only after the arrays had been donated, and so lose them.
+        """
+        x64 = versions.enable_x64() if self._has_x64 else _NOTHING
+        with x64, jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+            yield
+
     def _run(self, plan: Plan, together: list[Call]) -> Any:
         program = self._programs.get(plan) or program_for(self._structure, plan)
-        changed, result = program(self._leaves, together, self.packer.word)
+        with _NOTHING if self._has_own_settings() else self.own_settings():
+            changed, result = program(self._leaves, together, self.packer.word)
         self._programs[plan] = program
         if isinstance(changed, Buffer):
             self._adopt(changed)

@@ -6,16 +6,19 @@ need signal handlers to be `Deferred`.
 
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
 from jreplay._base.schema import as_array
 from jreplay._base.signals import Deferred
+from jreplay._compat import versions
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import check_capacity
@@ -73,17 +76,22 @@ class State:
             if not (steps := len(args[0][0]) if timed else 1):
                 return
             writes = [] if is_on_device else stage.packer.writes(*args, steps)
-        is_watched = self._extent is not None and writes and not self._has_warned
-        still_open = self._follow(writes) if is_watched else None
+        flags = None if writes else stage.packer.flags(steps, args[0], args[1])
+        still_open = None
+        if self._extent is not None and not self._has_warned:
+            observed = map(stage.packer.observed, writes)
+            still_open = self._follow(
+                [stage.packer.digested(args[0], flags)] if flags else observed
+            )
         if grows:
             self._reserve(steps * self.view._slots_per_step)
         self._open = None  # So that an interruption below cannot lead to a false warning.
-        if len(writes) == 1:
+        if flags:
+            self._write_from_device(args, flags, timed)
+        elif len(writes) == 1:
             stage.append(writes[0], steps)
-        elif writes:
-            self._write_in_parts(writes)
         else:
-            self._write_from_device(*args, steps=steps, timed=timed)
+            self._write_in_parts(writes)
         self._open, self._is_resumed = still_open, False
 
     def _checked(
@@ -106,15 +114,11 @@ class State:
         args = verbs.check_write(self.stage.config, items, mask, priority, timed=timed, read=read)
         return args, bool(on_device)
 
-    def _follow(self, writes: list[Call]) -> continuity.OpenEpisodes | None:
+    def _follow(self, writes: Iterable[continuity.Observed]) -> continuity.OpenEpisodes | None:
         """Returns the episodes that are open after these writes, and warns if one jumps."""
         still_open = self._open
-        for call in writes:
-            assert call.flags is not None
-            obs, next_obs = self.stage.packer.observations(call)
-            still_open, stream = continuity.follow(
-                still_open, obs, next_obs, call.flags, self._streams
-            )
+        for observed in writes:
+            still_open, stream = continuity.follow(still_open, observed, self._streams)
             if stream is not None:
                 warnings.warn(continuity.MESSAGE.format(stream), stacklevel=5)
                 self._has_warned = True
@@ -142,11 +146,8 @@ class State:
                 self.stage.append(writes.pop(0))
                 self.stage.run()
 
-    def _write_from_device(
-        self, leaves: list[Any], mask: Any, priority: Any, *, steps: int, timed: bool
-    ) -> None:
+    def _write_from_device(self, arrays: tuple[Any, ...], flags: tally.Flags, timed: bool) -> None:
         """Runs at once, because the user may donate these arrays next."""
-        flags, arrays = self.stage.packer.flags(steps, leaves, mask), (leaves, mask, priority)
         if self._device is not None:
             arrays = jax.device_put(arrays, self._device)
         with Deferred():
@@ -172,12 +173,14 @@ class State:
 
     def _update_on_device(self, id: Any, priority: Any, mask: Any) -> Call | None:
         """Copies the arguments where they are, without waiting for them, if the buffer is there."""
-        places = [
-            x.sharding.addressable_devices for x in (id, priority, mask) if isinstance(x, jax.Array)
-        ]
-        if not places or any(place != self.stage.devices for place in places):
+        places = [x.sharding for x in (id, priority, mask) if isinstance(x, jax.Array)]
+        # Only then is the staged call sure to be accepted. On a mesh it might be refused too late.
+        if not places or not all(
+            isinstance(place, SingleDeviceSharding) and place.device_set == self.stage.devices
+            for place in places
+        ):
             return None
-        if not self._updates_on_device.admit(priority.shape):
+        if versions.has_mesh() or not self._updates_on_device.admit(priority.shape):
             return None
         if isinstance(priority, np.ndarray) and mask is None:
             return calls.update_by_ids(_copied(id), priority)

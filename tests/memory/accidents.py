@@ -134,6 +134,8 @@ def out_of_memory(path):
         with pytest.raises(MemoryError, match=r"28\.2 GB"):
             call(10**6)
         assert_whole(memory, 10)
+    with pytest.raises(MemoryError, match=r"28\.2 GB"):
+        jreplay.Memory(10**6, example=frames(0, 1)[0])
 
     number = 10
     with pytest.raises(MemoryError, match="still holds all its data"):

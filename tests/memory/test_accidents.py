@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jreplay
@@ -35,6 +37,19 @@ def test_a_memory_saves_after_the_main_thread_has_ended(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and limits the address space")
 def test_a_memory_stays_whole_under_a_limit_and_lists_little_in_little_room(tmp_path):
     run("out_of_memory", tmp_path)
+
+
+@on_posix
+def test_a_handler_saves_while_jax_is_tracing(tmp_path):
+    memory = jreplay.Memory(8)
+    memory.add(1)
+    before = signal.signal(signal.SIGUSR1, lambda *_: memory.save(tmp_path))
+    try:
+        interrupted = jax.vmap(lambda x: signal.raise_signal(signal.SIGUSR1) or x, axis_name="i")
+        jax.jit(interrupted)(np.ones(2))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert jreplay.Memory.load(tmp_path).contents().tolist() == [1]
 
 
 @on_posix

@@ -59,6 +59,14 @@ def test_it_warns_after_a_load_unless_the_episodes_were_truncated(
     assert resumed.contents().truncated.tolist() == [False, False, True, False]
 
 
+def test_it_warns_of_large_arrays_that_stay_on_their_device(memory, monkeypatch):
+    monkeypatch.setattr(state, "_LARGE_LEAF", 1)
+    for time in range(1, 4):
+        memory.add(jax.device_put(steps([time] * 2, [time + 1] * 2)))
+    with pytest.warns(UserWarning, match=JUMP):
+        memory.add(jax.device_put(steps([4, 0], [5, 1])))
+
+
 def test_ends_masks_and_clear_are_no_jumps(memory):
     memory.add(steps([1, 1], [2, 2], ends=[False, True]))
     memory.add(steps([9, 0], [9, 1]), mask=[False, True])

@@ -339,6 +339,13 @@ def test_a_copy_goes_its_own_way(clone, device):
     assert other._state.stage.devices == memory._state.stage.devices
 
 
+def test_a_deep_copy_copies_what_a_subclass_adds():
+    memory = type("Logged", (Memory,), {})(4)
+    memory.returns = []
+    copy.deepcopy(memory).returns.append(1)
+    assert memory.returns == []
+
+
 def test_a_sharded_memory_can_be_copied_but_not_pickled():
     memory = Memory(8, example=0, streams=4, sharding=over(4))
     memory.add(np.arange(4))

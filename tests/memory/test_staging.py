@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay import Memory
 from jreplay._memory import packing, program, staging, state
-from tests.helpers.devices import cpus, over
+from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import pointers
 from tests.helpers.setups import constant_steps
+from tests.helpers.versions import enable_x64
 
 EXACT = jreplay.Prioritized(alpha=1.0, eps=0.0)
 
@@ -187,3 +189,28 @@ def test_a_memory_can_be_read_while_jit_traces():
     with pytest.raises(TypeError, match="cannot be used under jit"):
         jax.jit(lambda: memory.add(2))()
     assert memory.contents().tolist() == [1]
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_errors_on_another_mesh_cannot_block_the_memory(is_sharded):
+    sharding = over(2) if is_sharded else None
+    memory = Memory(8, streams=2, sampler=EXACT, sharding=sharding)
+    memory.extend(np.arange(4).reshape(2, 2))
+    batch = memory.sample(6)
+    mesh = Mesh(cpus()[1::-1] if sharding else cpus()[:1], "other", axis_types=(PREFERRED,))
+    errors = 1.0 + 2 * (np.asarray(batch.data) >= 2)
+    memory.update(batch.id, jax.device_put(errors, NamedSharding(mesh, PartitionSpec("other"))))
+    assert memory.stats().max_priority == 3
+
+
+def test_staged_calls_ignore_the_settings_of_the_call_that_runs_them():
+    with enable_x64(True):
+        memory = Memory(4)
+        memory.add(0.1)
+    assert "size=1" in repr(memory)
+    with enable_x64(True):
+        item = jax.device_put(np.nan)
+        with jax.debug_nans(True), jax.transfer_guard("disallow"):
+            memory.add(item)
+            assert jax.device_get(memory.stats().size) == 2
+        np.testing.assert_array_equal(memory.contents(), [0.1, np.nan])
