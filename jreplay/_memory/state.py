@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
@@ -175,8 +175,8 @@ class State:
         """Copies the arguments where they are, without waiting for them, if the buffer is there."""
         places = [x.sharding for x in (id, priority, mask) if isinstance(x, jax.Array)]
         # Only then is the staged call sure to be accepted. On a mesh it might be refused too late.
-        if not places or not all(
-            isinstance(place, SingleDeviceSharding) and place.device_set == self.stage.devices
+        if not places or any(
+            isinstance(place, NamedSharding) or place.device_set != self.stage.devices
             for place in places
         ):
             return None
