@@ -37,12 +37,12 @@ def write(path: Path, arrays: Arrays, placement: Placement) -> Checksums:
 
 
 def _write_alone(path: Path, arrays: Arrays) -> None:
-    database, options = _database(path), {"compressor": {"id": "zstd", "level": 1}}
+    options, context = {"compressor": {"id": "zstd", "level": 1}}, ts.Context()
     with ts.Transaction() as transaction:
         for name, array in arrays.items():
-            spec = {"driver": "zarr", "metadata": options}
+            spec = {"driver": "zarr", "metadata": options, "kvstore": _place(path, name)}
             form = {"shape": array.shape, "dtype": array.dtype, "transaction": transaction}
-            stored = ts.open(spec, kvstore=database / f"{name}/", create=True, **form).result()
+            stored = ts.open(spec, context=context, create=True, **form).result()
             stored.write(array).result()
     tree = {
         str((name,)): {
@@ -66,8 +66,7 @@ def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placemen
     """Returns arrays like the expected ones and with these checksums, or raises."""
     root = path.parent.parent
     try:
-        database = _database(path)
-        arrays = {name: _read_array(database / f"{name}/", placement) for name in expected}
+        arrays = {name: _read_array(_place(path, name), placement) for name in expected}
     except ValueError as error:
         if str(error).startswith("PERMISSION_DENIED"):
             raise PermissionError(f"Could not read {path}: {error}") from error
@@ -83,8 +82,8 @@ def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placemen
     return arrays
 
 
-def _read_array(place: ts.KvStore, placement: Placement) -> Any:
-    stored = ts.open({"driver": "zarr"}, kvstore=place, read=True).result()
+def _read_array(place: dict[str, Any], placement: Placement) -> Any:
+    stored = ts.open({"driver": "zarr", "kvstore": place}, read=True).result()
     if placement.mesh is None:
         return stored.read().result()
     sharding: Any = placement.sharding
@@ -103,10 +102,11 @@ def write_and_verify(path: Path, arrays: Arrays, placement: Placement) -> Checks
     return checksums
 
 
-def _database(path: Path) -> ts.KvStore:
+def _place(path: Path, name: str) -> dict[str, Any]:
+    """Returns where TensorStore keeps one array of a part."""
     # `commit` syncs every file, so TensorStore need not.
     files = {"driver": "file", "path": f"{path.as_posix()}/", "file_io_sync": False}
-    return ts.KvStore.open({"driver": "ocdbt", "base": files}).result()
+    return {"driver": "ocdbt", "base": files, "path": f"{name}/"}
 
 
 def _checksums(arrays: Arrays, placement: Placement) -> Checksums:
