@@ -1,16 +1,26 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
-from jreplay._base.records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
+from jreplay._base.records import (
+    Batch,
+    Entries,
+    HindsightTransition,
+    Sequence,
+    Stats,
+    Step,
+    Transition,
+)
 from jreplay._compat.pickles import register_old_names as _register_old_names
+from jreplay._core.access import entries, read, rewrite
 from jreplay._core.buffer import Buffer, init
+from jreplay._core.contents import contents
+from jreplay._core.mixing import sample_mixed, update_mixed
+from jreplay._core.resizing import resize
 from jreplay._core.verbs import (
     add,
     clear,
-    contents,
     extend,
     is_full,
     pop,
-    resize,
     sample,
     size,
     space,
@@ -20,6 +30,7 @@ from jreplay._core.verbs import (
     with_sampler,
 )
 from jreplay._debug.in_place import assert_in_place
+from jreplay._debug.plot import plot
 from jreplay._io.checkpoint.verbs import load, save
 from jreplay._io.datasets.arrays import from_arrays
 from jreplay._io.datasets.episodes import from_minari
@@ -27,6 +38,7 @@ from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
+from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
 from jreplay._stores.reservoir import Reservoir
@@ -35,6 +47,7 @@ from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences, sequence_priority
 from jreplay._views.transitions import Transitions
+from jreplay._views.windows import Windows
 
 _register_old_names()
 
@@ -43,6 +56,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "Entries",
     "Hindsight",
     "HindsightTransition",
     "Items",
@@ -50,6 +64,7 @@ __all__ = [
     "Overwrite",
     "Prioritized",
     "Ranked",
+    "Recent",
     "Reject",
     "Reservoir",
     "Sampler",
@@ -62,19 +77,25 @@ __all__ = [
     "Uniform",
     "View",
     "WhenFull",
+    "Windows",
     "add",
     "assert_in_place",
     "clear",
     "contents",
+    "entries",
     "extend",
     "from_arrays",
     "from_minari",
     "init",
     "is_full",
     "load",
+    "plot",
     "pop",
+    "read",
     "resize",
+    "rewrite",
     "sample",
+    "sample_mixed",
     "save",
     "sequence_priority",
     "size",
@@ -82,5 +103,6 @@ __all__ = [
     "stats",
     "truncate",
     "update",
+    "update_mixed",
     "with_sampler",
 ]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base.bits import bitwise
 from jreplay._base.pytree import PyTree
 from jreplay._compat import versions
 
@@ -22,6 +23,10 @@ class Peers:
 
     def sum(self, value: PyTree) -> PyTree:
         return lax.psum(value, self.axes) if self.axes else value
+
+    def merge(self, rows: PyTree) -> PyTree:
+        """Gives every shard all the rows, where each row is zeros on all shards but one."""
+        return jax.tree.map(lambda leaf: bitwise(self.sum, leaf), rows) if self.axes else rows
 
     def max(self, value: jax.Array) -> jax.Array:
         return lax.pmax(value, self.axes) if self.axes else value

@@ -20,15 +20,62 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def optional(*, default: None = None) -> Any:
+    """Declares an array field that a released class gains.
+
+    While it is None it is no child of the pytree, so the train states saved without it still fit.
+    """
+    return dataclasses.field(default=default, metadata={"optional": True})
+
+
+def children_of(node: Any) -> dict[str, Any]:
+    """Returns the fields of a `Node` that are its children in the pytree."""
+    kept = vars(node).get("_children", ())
+    return {
+        field.name: getattr(node, field.name)
+        for field in dataclasses.fields(node)
+        if not field.metadata.get("static")
+        and not (
+            field.metadata.get("optional")
+            and getattr(node, field.name) is None
+            and field.name not in kept
+        )
+    }
+
+
+def _register_with_optional_fields(cls: Any) -> None:
+    statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        children = children_of(node)
+        keyed = [(jax.tree_util.GetAttrKey(name), child) for name, child in children.items()]
+        return keyed, (tuple(children), tuple(getattr(node, name) for name in statics))
+
+    def unflatten(layout: Any, children: Any) -> Any:
+        names, values = layout
+        node = cls(**dict(zip([*names, *statics], [*children, *values], strict=True)))
+        # A child that `jax.tree.map` turns into None must stay a child.
+        vars(node)["_children"] = names
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
 @dataclass_transform(
-    frozen_default=True, kw_only_default=True, field_specifiers=(static, dataclasses.field)
+    frozen_default=True,
+    kw_only_default=True,
+    field_specifiers=(static, optional, dataclasses.field),
 )
 class Node:
     """Subclasses become frozen keyword-only dataclasses, registered as pytrees."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
-        jax.tree_util.register_dataclass(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        if any(field.metadata.get("optional") for field in fields):
+            _register_with_optional_fields(cls)
+        else:
+            jax.tree_util.register_dataclass(cls)
         NODE_TYPES.append(cls)
 
     def __new__(cls, *args: Any, **_: Any) -> Self:
@@ -65,7 +112,9 @@ class Setting(Node):
 
     def _arguments(self, *, static: bool) -> dict[str, Any]:
         """Returns the static arguments, or the arrays, by the names that the constructor takes."""
-        return {name: getattr(self, name) for name in self._defaults(static=static)}
+        if not static:
+            return children_of(self)
+        return {name: getattr(self, name) for name in self._defaults(static=True)}
 
     def _show(self, value: Any) -> str:
         if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+_DIGIT_BITS = 10
 
 
 def words(key: jax.Array, *shape: int) -> jax.Array:
@@ -35,6 +38,29 @@ def below(pair: Sequence[jax.Array] | jax.Array, bound: jax.Array | int) -> jax.
     low = pair[0] * limit
     carry = low + _high_product(pair[1], limit) < low
     return (_high_product(pair[0], limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def geometric(key: jax.Array, rate: jax.Array, bound: jax.Array, most: int) -> jax.Array:
+    """Draws int32 numbers k in [0, bound) with chances in proportion to `exp(-rate * k)`.
+
+    `bound[B]` is at most `most`. One float32 could not tell neighbours apart among millions, so
+    each digit in base 1,024 gets a word of its own. That is exact because the law has no memory:
+    within any span, it is the same law again.
+    """
+    digits = max(-(-(most - 1).bit_length() // _DIGIT_BITS), 1)
+    drawn = jnp.zeros_like(bound)
+    for digit, word in enumerate(rows_of_words(key, digits, len(bound))):
+        width = 1 << _DIGIT_BITS * (digits - 1 - digit)
+        within = jnp.expm1(-rate * bound.astype(jnp.float32))
+        spans = (-jnp.log1p(fraction(word) * within) / rate / width).astype(jnp.int32)
+        start = width * jnp.clip(spans, 0, jnp.maximum(bound - 1, 0) // width)
+        drawn, bound = drawn + start, jnp.minimum(bound - start, width)
+    return drawn
+
+
+def decay_rate(rate: jax.Array) -> jax.Array:
+    """Keeps a rate for `geometric` off 0 and infinity, by too little to show in a draw."""
+    return jnp.clip(lax.stop_gradient(rate).astype(jnp.float32), 2.0**-60, 80.0)
 
 
 def _high_product(a: jax.Array, b: jax.Array) -> jax.Array:

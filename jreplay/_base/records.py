@@ -6,7 +6,7 @@ from jreplay._base.pytree import Node, PyTree
 
 
 class Step(Node):
-    """One step of an environment: what every view but `Items` stores.
+    """One step of an environment: what `Transitions`, `Sequences` and `Hindsight` store.
 
     Leaves are `[*streams, ...]` for `add` and `[T, *streams, ...]` for `extend`.
 
@@ -117,11 +117,11 @@ class Sequence(Node):
 
 
 class Batch(Node):
-    """What `sample` and `pop` return. Every leaf leads with `[B]`, but for time-major `data`.
+    """What `sample`, `read` and `pop` return. Leaves lead with `[B]`, but for time-major `data`.
 
     Attributes:
         data: What the view read. All zeros in rows that are not valid.
-        id: Opaque. Hand it, or any rows of it, to `update`.
+        id: Opaque. Hand it, or any rows of it, to `update`, `read` or `rewrite`.
         stream: `int32[B]`, the flat index of the stream that wrote the row.
         probability: `float32[B]`, the chance of this draw.
         weight: `float32[B]`, the importance weight: multiply each row's loss by it.
@@ -141,13 +141,37 @@ class Batch(Node):
     valid: jax.Array
 
 
+class Entries(Node):
+    """What `entries` returns. Rows that are not valid hold zeros.
+
+    Attributes:
+        id: Opaque, like `Batch.id`. Hand any rows of it to `read`, `rewrite` or `update`.
+        stream: `int32[N]`, the flat index of the stream that wrote the entry.
+        age: `int32[N]`, the entries written to that stream since: 0 is the newest. None under a
+            `Reservoir`, which keeps no order.
+        priority: `float32[N]`, the absolute raw priority, or 1 if the buffer keeps none.
+        valid: `bool[N]`, true for the entries that can be drawn now.
+
+    Examples:
+        >>> entries = jreplay.entries(jreplay.extend(jreplay.init(0, 3), jnp.arange(2)))
+        >>> print(entries.valid, entries.age)
+        [ True  True False] [1 0 0]
+    """
+
+    id: jax.Array
+    stream: jax.Array
+    age: jax.Array | None
+    priority: jax.Array
+    valid: jax.Array
+
+
 class Stats(Node):
     """What `stats` returns. The counts run from `init` and stop at `2**31 - 1`.
 
     Attributes:
         size: `int32[]`, as `size` gives it.
         max_priority: `float32[]`, the priority that a new item gets by default.
-        stale_ids: `int32[]`, rows of `update` ignored because their item had left.
+        stale_ids: `int32[]`, rows of `update` or `rewrite` ignored because their item had left.
         nonfinite_priorities: `int32[]`, NaN or infinite priorities ignored.
         misfits: `int32[]`, traced integers that did not fit their field and were cast.
         rejected: `int32[]`, items that a full `Reject` buffer refused.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jreplay._base.checks import is_traced
+from jreplay._base.matching import leaves_like
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 
@@ -179,7 +180,7 @@ class Schema:
         try:
             leaves = self.structure.flatten_up_to(item)
         except (ValueError, TypeError):
-            raise self._structure_error(root, item) from None
+            leaves = self._match_by_key(root, item)
         checked = []
         for path, field, leaf in zip(self.paths, self.fields, leaves, strict=True):
             if leaf is None or isinstance(leaf, dict):
@@ -188,6 +189,12 @@ class Schema:
             lead.check(name, array.shape, field.shape)
             checked.append(field.check(name, array, mask))
         return checked
+
+    def _match_by_key(self, root: str, item: PyTree) -> list[Any]:
+        try:
+            return leaves_like(self.tree(), item, root)
+        except ValueError:
+            raise self._structure_error(root, item) from None
 
     def _structure_error(self, root: str, item: PyTree) -> ValueError:
         leaves, structure = jax.tree.flatten_with_path(item)

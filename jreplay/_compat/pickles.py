@@ -36,6 +36,8 @@ _MOVED_CLASSES = {
     "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
     "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",
     "_stores.tape.Reach": "_stores.tape.Extent",
+    "_verbs.contents": "_core.contents.contents",
+    "_verbs.resize": "_core.resizing.resize",
 }
 _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
 

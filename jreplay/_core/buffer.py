@@ -25,6 +25,7 @@ from jreplay._core.shard import Shard
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
+from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
@@ -197,15 +198,21 @@ def check_buffer(buffer: Any) -> Config:
     return buffer._config
 
 
-def check_sampler(sampler: Any) -> Sampler:
-    """Accepts a sampler with settings in range."""
-    checks.setting("sampler", sampler, Sampler, "Uniform(), Prioritized() or Ranked()")
+def check_sampler(sampler: Any, when_full: str) -> Sampler:
+    """Accepts a sampler with settings in range, that can work under the rule of this name."""
+    checks.setting("sampler", sampler, Sampler, "Uniform(), Prioritized(), Ranked() or Recent(...)")
+    if sampler._uses_ages and when_full == Reservoir.__name__:
+        raise ValueError(
+            "Recent draws by age, but a Reservoir keeps no order among its items. "
+            "Use another sampler, or when_full=Overwrite()."
+        )
     return sampler._checked()
 
 
 def check_view(view: Any) -> View:
     """Accepts a view with settings in range."""
-    checks.setting("view", view, View, "Items(), Transitions(), Sequences(...) or Hindsight(...)")
+    views = "Items(), Transitions(), Sequences(...), Hindsight(...) or Windows(...)"
+    checks.setting("view", view, View, views)
     return view._checked()
 
 
@@ -229,14 +236,16 @@ def init(
 
     Args:
         example: One item, without stream or time axes, of arrays, scalars or `ShapeDtypeStruct`s.
-            Only its shapes and dtypes are used. `Items` takes any pytree, the other views a `Step`.
+            Only its shapes and dtypes are used. `Items` and `Windows` take any pytree, and the
+            other views a `Step`.
         capacity: The slots in all streams together, rounded up to a multiple of their number.
-            Under `Items` a slot holds an item. Under the other views it holds an observation, so
-            an episode of k steps takes k + 1.
+            Under `Items` and `Windows` a slot holds an item. Under the other views it holds an
+            observation, so an episode of k steps takes k + 1.
         streams: The writers that step in parallel: `N` environments, or a shape such as
             `(environments, agents)`. Each has its own write head and its own episodes.
-        view: What a drawn position becomes: `Items`, `Transitions`, `Sequences` or `Hindsight`.
-        sampler: Which positions are drawn: `Uniform`, `Prioritized` or `Ranked`.
+        view: What a drawn position becomes: `Items`, `Windows`, `Transitions`, `Sequences` or
+            `Hindsight`.
+        sampler: Which positions are drawn: `Uniform`, `Prioritized`, `Ranked` or `Recent`.
         when_full: What a write does to a full stream: `Overwrite`, `Reservoir` or `Reject`.
         sharding: Splits the first stream axis over devices, as in
             `NamedSharding(mesh, PartitionSpec("data"))`.
@@ -258,7 +267,7 @@ def init(
         *check_sharding(sharding, shape),
         layout_on(sharding),
     )
-    return _init(config, view, check_sampler(sampler), when_full)
+    return _init(config, view, check_sampler(sampler, config.when_full), when_full)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -3,6 +3,7 @@
 Everything here is traced, and takes arguments that are already checked, with one flat stream axis.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,13 +13,14 @@ from jax import lax
 
 from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree, static
-from jreplay._base.records import Batch, Stats
+from jreplay._base.records import Batch, Entries, Stats
 from jreplay._kernels import (
     NOWHERE,
     Layout,
     count,
     iota,
     materialize,
+    only_last,
     put,
     running_max,
     take,
@@ -28,6 +30,7 @@ from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import WhenFull
 from jreplay._stores.saved import Saved, elsewhere, nested, per_slot
+from jreplay._stores.table import Table
 from jreplay._views.base import View
 
 COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
@@ -99,14 +102,20 @@ class Shard(Saved):
         return self.replace(index=index)._refreshed(iota(ring.positions))
 
     def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
+        initial = self.sampler._initial_priority(self.index, self.peers)
+        # Such a default can change at every step, unless all new items take it and show at once.
+        is_constant = initial is None or (priority is None and isinstance(self.store, Table))
+        if len(mask) > 1 and not is_constant:
+            steps = jax.tree.map(lambda x: x[:, None], (items, mask, priority))
+            return lax.scan(lambda shard, step: (shard.write(*step), None), self, steps)[0]
         store, written = self.store.write(items, mask)
         shard = self.replace(store=store).counted(rejected=written.rejected)
         if self.priority is None:
             return shard
         if priority is None or not self.sampler._uses_priorities:
-            priority = jnp.full(mask.shape, self.max_priority)
+            priority = jnp.full(mask.shape, self.max_priority if initial is None else initial)
         else:
-            shard, priority = shard._accept(written, jnp.abs(priority))
+            shard, priority = shard._accept(written, jnp.abs(priority), initial)
         stored = put(self.priority, written.position, priority)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
@@ -115,21 +124,22 @@ class Shard(Saved):
         index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
         return shard.replace(index=index)
 
-    def _accept(self, written: WriteResult, priority: jax.Array) -> tuple[Self, jax.Array]:
-        """Raises the maximum, and replaces NaN and infinity with the maximum before that step."""
+    def _accept(
+        self, written: WriteResult, priority: jax.Array, initial: jax.Array | None
+    ) -> tuple[Self, jax.Array]:
+        """Raises the maximum, and replaces NaN and infinity with the default before that step."""
         finite = jnp.isfinite(priority)
         accepted = jnp.where(written.admitted & finite, priority, 0)
         default, largest = running_max(self.max_priority, jnp.max(accepted, axis=1))
         shard = self.replace(max_priority=self.peers.max(largest))
         shard = shard.counted(nonfinite_priorities=count(written.admitted & ~finite))
-        return shard, jnp.where(finite, priority, default[:, None])
+        return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
         if self.priority is None or not self.sampler._uses_priorities:
             return self
         named = id[:, 0] != 0
-        position = self.store.position_of(self._prefix(id), id[:, 1])
-        position = materialize(position)
+        position = self._position_of(id)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
         position = materialize(jnp.where(fresh & finite, position, NOWHERE))
@@ -145,11 +155,57 @@ class Shard(Saved):
             max_priority=self.peers.max(jnp.maximum(self.max_priority, largest)),
         ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
 
-    def sample(self, key: jax.Array, size: int, beta: jax.Array | None) -> Batch:
+    def sample(
+        self, key: jax.Array, size: int, beta: jax.Array | None, overrides: dict[str, Any]
+    ) -> Batch:
         if self.peers.axes:
             key = jax.random.fold_in(key, self.peers.index())
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
-        return self._batch(draw, jax.random.fold_in(key, 0))
+        return self._batch(draw, jax.random.fold_in(key, 0), overrides)
+
+    def read(self, id: jax.Array, key: Any) -> Batch:
+        """Every shard gets all ids, and returns all rows."""
+        return self.peers.merge(self._certain(self._position_of(id), key))
+
+    def rewrite(
+        self, id: jax.Array, mask: jax.Array, values: Callable[[jax.Array], tuple[PyTree, Any]]
+    ) -> Self:
+        """Every shard gets all ids `[B]`, and a mask `[B, *window]`.
+
+        `values` takes flags for the rows to be written, and returns them all and their misfits.
+        """
+        position = self._position_of(id)
+        row = jnp.where(mask, self.view._rows(self.store, position), NOWHERE).reshape(-1)
+        leaves, misfits = values(row != NOWHERE)
+        named = (self.own(id)[:, 0] != 0) & mask.reshape(len(id), -1).any(axis=1)
+        shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), leaves))
+        return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
+
+    def entries(self, id: jax.Array | None) -> Entries:
+        """Describes this shard's positions, or these ids on whichever shard they are."""
+        if id is not None:
+            return self.peers.merge(self._entries_at(self._position_of(id)))
+        position = iota(self.store.ring.positions)
+        return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
+
+    def _entries_at(self, position: jax.Array) -> Entries:
+        valid, age = position != NOWHERE, self.store.age_of(position)
+        id, stream = self._identify(position)
+        priority = jnp.float32(1) if self.priority is None else take(self.priority, position)
+        return Entries(
+            id=id,
+            stream=stream,
+            age=None if age is None else jnp.where(valid, age, 0),
+            priority=jnp.where(valid, priority, 0),
+            valid=valid,
+        )
+
+    def chances(self) -> jax.Array:
+        """The probability with which a row of a batch is each of this shard's positions."""
+        ring = self.store.ring
+        mass = self.sampler._masses(self.index, ring, self.priority)
+        mass = jnp.where(ring.is_ready(iota(ring.positions)), mass, 0)
+        return mass / jnp.where(mass.sum() > 0, mass.sum(), 1) / self.peers.count
 
     def _first_prefix(self) -> jax.Array:
         """Users' ids number the prefixes over all shards, from 1. An id of zeros names nothing."""
@@ -158,31 +214,42 @@ class Shard(Saved):
     def _prefix(self, id: jax.Array) -> jax.Array:
         return id[:, 0].astype(jnp.int32) - self._first_prefix()
 
+    def _position_of(self, id: jax.Array) -> jax.Array:
+        return materialize(self.store.position_of(self._prefix(id), id[:, 1]))
+
     def own(self, id: jax.Array) -> jax.Array:
         """Blanks the ids of other shards, so that `update` does not count them as stale."""
         prefix = self._prefix(id)[:, None]
         return jnp.where((prefix >= 0) & (prefix < self.store.id_prefixes), id, 0)
 
-    def _batch(self, draw: Draw, key: Any) -> Batch:
-        draw = draw._replace(position=materialize(draw.position))
-        ring, valid = self.store.ring, draw.position != NOWHERE
-        prefix, serial = self.store.id_of(draw.position)
+    def _identify(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The ids and the streams that users see, with zeros for `NOWHERE`."""
+        ring, valid = self.store.ring, position != NOWHERE
+        prefix, serial = self.store.id_of(position)
         id = jnp.stack([(prefix + self._first_prefix()).astype(jnp.uint32), serial], axis=1)
-        stream = ring.stream_of(draw.position) + self.peers.index() * ring.streams
+        stream = ring.stream_of(position) + self.peers.index() * ring.streams
+        return jnp.where(valid[:, None], id, 0), jnp.where(valid, stream, 0)
+
+    def _batch(self, draw: Draw, key: Any, overrides: dict[str, Any]) -> Batch:
+        position = materialize(draw.position)
+        id, stream = self._identify(position)
         return Batch(
-            data=self.view._read(self.store, draw.position, key),
-            id=jnp.where(valid[:, None], id, 0),
-            stream=jnp.where(valid, stream, 0),
+            data=self.view._read(self.store, position, key, **overrides),
+            id=id,
+            stream=stream,
             probability=draw.probability,
             weight=draw.weight,
-            valid=valid,
+            valid=position != NOWHERE,
         )
+
+    def _certain(self, position: jax.Array, key: Any = None) -> Batch:
+        """A batch of rows that were asked for, and not drawn."""
+        one = (position != NOWHERE).astype(jnp.float32)
+        return self._batch(Draw(position, one, one), key, {})
 
     def pop(self, number: int) -> tuple[Self, Batch]:
         store, position = self.store.pop(number)
-        certain = (position != NOWHERE).astype(jnp.float32)
-        batch = self._batch(Draw(position, certain, certain), key=None)
-        return self.replace(store=store)._refreshed(position), batch
+        return self.replace(store=store)._refreshed(position), self._certain(position)
 
     def truncate(self, mask: jax.Array) -> Self:
         store, touched = self.store.truncate(mask)
@@ -201,6 +268,13 @@ class Shard(Saved):
             store = store.replace(ring=store.ring.renumbered())
         priority = None if self.priority is None else take(self.priority, source)
         return self.replace(store=store, priority=priority).reindexed(layout)
+
+    def taking_over(self, old: Self, slots: jax.Array, layout: Layout) -> Self:
+        """Finishes a shard that was dealt data: it gets all else of the old one but its ids."""
+        store = self.store.taking_over(old.store, slots)
+        unused = self.peers.max(jnp.max(old.store.ring.renumbered().serial))
+        store = store.replace(ring=store.ring.replace(serial=store.ring.serial + unused))
+        return old.replace(store=store, priority=self.priority).reindexed(layout)
 
     def with_sampler(self, sampler: Sampler, layout: Layout) -> Self:
         priority = self.priority
@@ -230,7 +304,9 @@ class Shard(Saved):
             high += low >> 16
             ignored = jnp.where(high >= 1 << 15, _MOST, (high << 16) | (low & 0xFFFF))
         counts = dict(zip(COUNTERS, ignored, strict=True))
-        return Stats(size=self.size(), max_priority=self.max_priority, **counts)
+        initial = self.sampler._initial_priority(self.index, self.peers)
+        default = self.max_priority if initial is None else initial
+        return Stats(size=self.size(), max_priority=default, **counts)
 
 
 def _summary(priority: jax.Array, *flags: jax.Array) -> tuple[jax.Array, ...]:

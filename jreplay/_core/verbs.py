@@ -1,4 +1,4 @@
-"""The pure functions on a buffer. Each checks its arguments, then makes one compiled call."""
+"""The basic pure functions on a buffer. Each checks its arguments, then makes one compiled call."""
 
 import dataclasses
 import functools
@@ -12,47 +12,24 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
-from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Stats
 from jreplay._base.schema import (
     FLAG,
-    Field,
     LeadingAxes,
     Read,
     as_array,
     check_mask,
     check_priority,
     detached,
-    is_key,
 )
-from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
-from jreplay._core.config import SHARD, Config, Split, check_capacity
+from jreplay._core.config import SHARD, Config
+from jreplay._core.running import ask, batch_splits, change, rebuild
 from jreplay._core.shard import Shard
-from jreplay._kernels import Layout, iota
+from jreplay._kernels import Layout
 from jreplay._samplers.base import Sampler
-
-_LISTED_BYTES = 2**20
-"""`contents` reads so much at a time, so that it needs no memory for the empty slots."""
-
-
-def _read(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) -> Any:
-    """Calls a method on each shard, with arguments that all of them share."""
-    splits = (SHARD, *[None] * len(args))
-    return buffer._config.run(method, (buffer._shard, *args), splits, result)
-
-
-def _change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: Any) -> Buffer:
-    """Calls a method that returns a new shard, with arguments divided along one axis."""
-    splits = (SHARD, *[split] * len(args))
-    return buffer.replace(_shard=buffer._config.run(method, (buffer._shard, *args), splits, SHARD))
-
-
-def _rebuild(buffer: Buffer, method: Callable[..., Shard], *args: Any) -> Buffer:
-    """Calls a method that makes some of a shard's arrays anew, in the buffer's layout."""
-    method = functools.partial(method, layout=buffer._config.layout)
-    return mark_varying(_change(buffer, method, None, *args), like=buffer._shard.store.ring.held)
+from jreplay._views.base import View
 
 
 def add(
@@ -69,7 +46,8 @@ def add(
         item: Like the example given to `init`, with leaves `[*streams, ...]`.
         mask: `[*streams]`. Where it is false, the stream did not step and nothing changes.
         priority: `[*streams]`, raw TD errors. The default, which also replaces NaN and infinity, is
-            the largest of 1 and all priorities accepted since `init` or `clear`.
+            the largest of 1 and all priorities accepted since `init` or `clear`, unless
+            `Prioritized` has another `initial`.
 
     Examples:
         >>> buffer = jreplay.init(0.0, 100, streams=3)
@@ -139,7 +117,7 @@ def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed:
         items = config.schema.structure.unflatten(values)
         return shard.write(items, mask, priority).counted(misfits=misfits)
 
-    return _change(buffer, local, int(timed), leaves, mask, priority) if lead[0] else buffer
+    return change(buffer, local, int(timed), leaves, mask, priority) if lead[0] else buffer
 
 
 def _local_mask(mask: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:
@@ -152,7 +130,13 @@ def _local_priority(priority: jax.Array) -> jax.Array:
 
 
 def sample(
-    buffer: Buffer, key: jax.Array, batch_size: int, *, beta: ArrayLike | None = None
+    buffer: Buffer,
+    key: jax.Array,
+    batch_size: int,
+    *,
+    beta: ArrayLike | None = None,
+    n: ArrayLike | None = None,
+    gamma: ArrayLike | None = None,
 ) -> Batch:
     """Draws a batch. The buffer does not change.
 
@@ -161,6 +145,9 @@ def sample(
         key: A typed or legacy PRNG key.
         batch_size: B. Static.
         beta: Overrides the sampler's `beta`, so that a schedule can anneal it. May be traced.
+        n: Overrides the `n` of `Transitions`, and is at most that. It may be traced, and is then
+            clipped to that range. What can be drawn still follows the view's own `n`.
+        gamma: Overrides the `gamma` of `Transitions` or `Hindsight`. May be traced.
 
     Returns:
         A `Batch` with leaves `[B, ...]`.
@@ -170,36 +157,33 @@ def sample(
         >>> print(jreplay.sample(buffer, key, 3).data)
         [7. 7. 7.]
     """
-    size, beta = check_sample(check_buffer(buffer), batch_size, beta)
-    return draw(buffer, checks.random_key("key", key), size, beta)
+    args = check_sample(check_buffer(buffer), buffer._shard.view, batch_size, beta, n, gamma)
+    return draw(buffer, checks.random_key("key", key), *args)
 
 
-def check_sample(config: Config, batch_size: Any, beta: Any) -> tuple[int, Any]:
+def check_sample(
+    config: Config, view: View, batch_size: Any, beta: Any, n: Any, gamma: Any
+) -> tuple[int, Any, dict[str, Any]]:
     """Returns the last arguments of `draw`, or raises."""
     size = config.share("batch_size", checks.whole_number("batch_size", batch_size))
-    return size, None if beta is None else checks.real_number("beta", beta)
-
-
-def _batch_splits(buffer: Buffer) -> Batch:
-    rows: Any = 0
-    data = buffer._shard.view._batch_axis
-    return Batch(data=data, id=rows, stream=rows, probability=rows, weight=rows, valid=rows)
+    beta = None if beta is None else checks.real_number("beta", beta)
+    return size, beta, view._check_overrides(n, gamma)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def draw(buffer: Buffer, key: jax.Array, size: int, beta: Any) -> Batch:
+def draw(buffer: Buffer, key: jax.Array, size: int, beta: Any, overrides: dict[str, Any]) -> Batch:
     """The compiled part of `sample`."""
 
-    def local(shard: Shard, key: jax.Array, beta: Any) -> Batch:
-        return shard.sample(key, size, beta)
+    def local(shard: Shard, key: jax.Array, beta: Any, overrides: dict[str, Any]) -> Batch:
+        return shard.sample(key, size, beta, overrides)
 
-    return _read(buffer, local, _batch_splits(buffer), key, beta)
+    return ask(buffer, local, batch_splits(buffer), key, beta, overrides)
 
 
 def update(
     buffer: Buffer, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None
 ) -> Buffer:
-    """Returns the buffer with new priorities for drawn rows. Does nothing under `Uniform`.
+    """Returns the buffer with new priorities for drawn rows. `Uniform` and `Recent` ignore them.
 
     Among repeats of an id, the largest absolute value wins. An id whose item has left since is
     ignored, and so is a NaN or infinite priority; `stats` counts both.
@@ -221,13 +205,26 @@ def update(
     return reprioritize(buffer, *check_update(check_buffer(buffer), id, priority, mask))
 
 
+def check_id(id: Any, *, is_mixed: bool = False) -> Any:
+    """Accepts ids under any leading axes. Those of a mixed batch end in their buffer's number."""
+    words = id.shape[-1:] if getattr(id, "dtype", None) == np.uint32 else None
+    if words == (2 + is_mixed,):
+        return detached(id)
+    if words == (3,):
+        raise TypeError(
+            "id is from sample_mixed, so its rows belong to several buffers. Pass it to "
+            "update_mixed, with the same buffers."
+        )
+    got = f"{id.dtype}{list(id.shape)}" if hasattr(id, "dtype") else f"a {type(id).__name__}"
+    source = "sample_mixed" if is_mixed else "sample"
+    raise TypeError(f"id must be batch.id from {source}, or rows of it, got {got}.")
+
+
 def check_update(
     config: Config, id: Any, priority: Any, mask: Any, read: Read = as_array
 ) -> tuple[Any, Any, Any]:
     """Returns the arguments of `reprioritize`, or raises."""
-    if getattr(id, "dtype", None) != np.uint32 or id.shape[-1:] != (2,):
-        got = f"{id.dtype}{list(id.shape)}" if hasattr(id, "dtype") else f"a {type(id).__name__}"
-        raise TypeError(f"id must be batch.id from sample, or rows of it, got {got}.")
+    id = check_id(id)
     priority = check_priority(read("priority", priority))
     if priority.shape != id.shape[:-1]:
         raise ValueError(
@@ -242,7 +239,7 @@ def check_update(
             raise ValueError(
                 f"mask must be one flag or have shape {priority.shape}, got {mask.shape}."
             )
-    return detached(id), priority, mask
+    return id, priority, mask
 
 
 @jax.jit
@@ -260,12 +257,12 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) 
         id = id.reshape(-1, 2)
         return shard.update(shard.own(id) if shared else id, _local_priority(priority).reshape(-1))
 
-    return _change(buffer, local, None if shared else 0, id, priority)
+    return change(buffer, local, None if shared else 0, id, priority)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _ask(buffer: Buffer, method: Callable[[Shard], Any]) -> Any:
-    return _read(buffer, method, None)
+def _scalars(buffer: Buffer, method: Callable[[Shard], Any]) -> Any:
+    return ask(buffer, method, None)
 
 
 def size(buffer: Buffer) -> jax.Array:
@@ -277,7 +274,7 @@ def size(buffer: Buffer) -> jax.Array:
         0 1
     """
     check_buffer(buffer)
-    return _ask(buffer, Shard.size)
+    return _scalars(buffer, Shard.size)
 
 
 def is_full(buffer: Buffer) -> jax.Array:
@@ -288,7 +285,7 @@ def is_full(buffer: Buffer) -> jax.Array:
         True
     """
     check_buffer(buffer)
-    return _ask(buffer, Shard.is_full)
+    return _scalars(buffer, Shard.is_full)
 
 
 def stats(buffer: Buffer) -> Stats:
@@ -299,7 +296,7 @@ def stats(buffer: Buffer) -> Stats:
         0
     """
     check_buffer(buffer)
-    return _ask(buffer, Shard.stats)
+    return _scalars(buffer, Shard.stats)
 
 
 def space(buffer: Buffer) -> jax.Array:
@@ -317,13 +314,13 @@ def space(buffer: Buffer) -> jax.Array:
 def _space(buffer: Buffer) -> jax.Array:
     streams = buffer._config.streams
     shape = (-1, *streams[1:]) if streams else ()
-    return _read(buffer, lambda shard: shard.store.space().reshape(shape), 0)
+    return ask(buffer, lambda shard: shard.store.space().reshape(shape), 0)
 
 
 @jax.jit
 def census(buffer: Buffer) -> Any:
     """Returns the store's `census`, with one flat stream axis."""
-    return _read(buffer, lambda shard: shard.store.census(), 0)
+    return ask(buffer, lambda shard: shard.store.census(), 0)
 
 
 def clear(buffer: Buffer) -> Buffer:
@@ -339,13 +336,13 @@ def clear(buffer: Buffer) -> Buffer:
 
 @jax.jit
 def _clear(buffer: Buffer) -> Buffer:
-    return _rebuild(buffer, Shard.cleared)
+    return rebuild(buffer, Shard.cleared)
 
 
 def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
     """Returns the buffer with its open episodes ended, as if their last step had been truncated.
 
-    Call it after resetting environments by hand. It does nothing under `Items`.
+    Call it after resetting environments by hand. It does nothing under `Items` and `Windows`.
 
     Args:
         buffer: The buffer.
@@ -368,39 +365,7 @@ def _truncate(buffer: Buffer, mask: Any) -> Buffer:
         return shard.truncate(mask).counted(misfits=misfits)
 
     buffer._config.check_whole("mask", mask)
-    return _change(buffer, local, 0, mask)
-
-
-def resize(buffer: Buffer, capacity: int | float) -> Buffer:
-    """Returns a buffer of another capacity. Shrinking keeps each stream's newest.
-
-    Priorities and open episodes survive, and earlier ids become stale. A resize that would break a
-    `Reservoir`'s law, or drop what a `Reject` buffer accepted, is refused.
-
-    Args:
-        buffer: The buffer.
-        capacity: As in `init`. Static.
-
-    Examples:
-        >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
-        >>> print(jreplay.contents(jreplay.resize(buffer, 2)))
-        [3 4]
-    """
-    return reslot(buffer, check_resize(buffer, capacity), keep_ids=False)
-
-
-def check_resize(buffer: Buffer, capacity: Any) -> int:
-    """Returns the slots for `reslot`, or raises."""
-    slots = check_capacity(capacity, check_buffer(buffer).streams, buffer._shard.view)
-    buffer._shard.store.check_resize(slots)
-    return slots
-
-
-@functools.partial(jax.jit, static_argnames=("slots", "keep_ids"))
-def reslot(buffer: Buffer, slots: int, keep_ids: bool) -> Buffer:
-    """The compiled part of `resize`."""
-    resized = _rebuild(buffer, functools.partial(Shard.resized, slots=slots, keep_ids=keep_ids))
-    return resized.replace(_config=dataclasses.replace(buffer._config, slots=slots))
+    return change(buffer, local, 0, mask)
 
 
 def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
@@ -416,13 +381,12 @@ def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
         >>> print(jreplay.sample(uniform, key, 2).probability)
         [0.5 0.5]
     """
-    check_buffer(buffer)
-    return _with_sampler(buffer, check_sampler(sampler))
+    return _with_sampler(buffer, check_sampler(sampler, check_buffer(buffer).when_full))
 
 
 @jax.jit
 def _with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
-    return _rebuild(buffer, Shard.with_sampler, sampler)
+    return rebuild(buffer, Shard.with_sampler, sampler)
 
 
 def with_layout(buffer: Buffer, layout: Layout) -> Buffer:
@@ -435,7 +399,7 @@ def _with_layout(buffer: Buffer, layout: Layout) -> Buffer:
     if buffer._stacked:
         return jax.vmap(lambda buffer: _with_layout(buffer, layout))(buffer)
     config = dataclasses.replace(buffer._config, layout=layout)
-    return _rebuild(buffer.replace(_config=config), Shard.with_layout)
+    return rebuild(buffer.replace(_config=config), Shard.with_layout)
 
 
 def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
@@ -461,62 +425,5 @@ def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
-    shard, batch = _read(buffer, lambda shard: shard.pop(count), (SHARD, _batch_splits(buffer)))
+    shard, batch = ask(buffer, lambda shard: shard.pop(count), (SHARD, batch_splits(buffer)))
     return buffer.replace(_shard=shard), batch
-
-
-def contents(buffer: Buffer) -> PyTree:
-    """Returns all that is stored, as NumPy arrays `[N, ...]`: stream by stream, oldest first.
-
-    `Items` gives the items; a `Reservoir`'s are in no particular order. The other views give
-    `Step`s, including those that cannot be drawn yet. N depends on the data, so this runs on the
-    host, outside `jit`.
-
-    Examples:
-        >>> buffer = jreplay.extend(jreplay.init(0, 10, streams=2), jnp.array([[1, 10], [2, 20]]))
-        >>> print(jreplay.contents(buffer))
-        [ 1  2 10 20]
-    """
-    config, unused = check_buffer(buffer), space(buffer)
-    if checks.is_traced(unused):
-        raise TypeError(
-            "contents returns as many rows as are stored, so it cannot run under jit or vmap. "
-            "Call it outside them, or use sample or pop."
-        )
-    if not unused.is_fully_addressable:
-        raise ValueError(
-            "contents needs the whole buffer in this process, but some shards are on other hosts. "
-            "Save the buffer and load it in one process, or use sample or pop."
-        )
-    shards, positions = config.peers.count, config.local_streams * config.slots
-    used = positions - np.asarray(unused).reshape(shards, -1).sum(axis=1)
-    size = min(positions, max(_LISTED_BYTES // max(config.schema.nbytes, 16), 1))
-    outline = _listing.eval_shape(buffer, np.int32(0), size)[0]
-    leaves = [np.empty((used.sum(), *leaf.shape[1:]), leaf.dtype) for leaf in outline]
-    # Each shard fills its own part. Final observations take slots but give no rows, so gaps remain.
-    starts = np.cumsum(used) - used
-    ends = starts.copy()
-    for start in range(0, used.max(), size):
-        pieces, held = jax.device_get(_listing(buffer, np.int32(start), size))
-        for shard, flags in enumerate(held.reshape(shards, size)):
-            rows = shard * size + np.flatnonzero(flags)
-            for leaf, piece in zip(leaves, pieces, strict=True):
-                leaf[ends[shard] : ends[shard] + len(rows)] = piece[rows]
-            ends[shard] += len(rows)
-
-    def finished(field: Field, leaf: np.ndarray) -> Any:
-        parts = [leaf[start:end] for start, end in zip(starts, ends, strict=True)]
-        leaf = np.concatenate(parts) if shards > 1 else parts[0]
-        return versions.wrap_key_data(leaf, field.dtype) if is_key(field.dtype) else leaf
-
-    return config.schema.structure.unflatten(map(finished, config.schema.fields, leaves))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _listing(buffer: Buffer, start: Any, size: int) -> tuple[list[jax.Array], jax.Array]:
-    def local(shard: Shard, start: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        items, held = shard.store.listing(start + iota(size))
-        leaves = jax.tree.leaves(items)
-        return [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves], held
-
-    return _read(buffer, local, 0, start)

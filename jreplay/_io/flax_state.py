@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from jreplay._base.pytree import NODE_TYPES
+from jreplay._base.pytree import NODE_TYPES, children_of
 from jreplay._core.buffer import Buffer, config_of
 from jreplay._core.verbs import with_layout
 from jreplay._io.checkpoint import description
@@ -18,13 +18,8 @@ from jreplay._kernels import Layout
 _DESCRIPTION = "description"
 
 
-def _children(node: Any) -> dict[str, Any]:
-    fields = (field for field in dataclasses.fields(node) if not field.metadata.get("static"))
-    return {field.name: getattr(node, field.name) for field in fields}
-
-
 def _to_state(node: Any) -> dict[str, Any]:
-    state = serialization.to_state_dict(_children(node))
+    state = serialization.to_state_dict(children_of(node))
     if isinstance(node, Buffer):  # As an array, because state dicts get mapped over as pytrees.
         text = json.dumps(description.describe(node))
         state[_DESCRIPTION] = np.frombuffer(text.encode(), np.uint8)
@@ -45,7 +40,7 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
     fault: str | None = "what was saved there is not a buffer"
     if isinstance(state, dict) and _DESCRIPTION in state:
         saved = json.loads(np.asarray(state[_DESCRIPTION], np.uint8).tobytes())
-        fault = description.difference(saved, description.describe(target))
+        fault = description.difference(description.complete(saved), description.describe(target))
     if fault is None:
         if _shapes(state) == _shapes(_to_state(target)):
             return target
@@ -61,7 +56,7 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
 
 
 def _from_state(node: Any, state: dict[str, Any]) -> Any:
-    return dataclasses.replace(node, **serialization.from_state_dict(_children(node), state))
+    return dataclasses.replace(node, **serialization.from_state_dict(children_of(node), state))
 
 
 def _buffer_from_state(target: Buffer, state: dict[str, Any]) -> Buffer:

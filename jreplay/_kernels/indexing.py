@@ -74,6 +74,13 @@ def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -
     return array
 
 
+def only_last(index: jax.Array) -> jax.Array:
+    """Replaces each index of a vector that comes again later with `NOWHERE`."""
+    ordered, order = lax.sort((index, iota(len(index))), is_stable=True)
+    repeats = jnp.append(ordered[:-1] == ordered[1:], False)
+    return jnp.where(put(jnp.zeros_like(repeats), order, repeats), NOWHERE, index)
+
+
 def iota(length: int) -> jax.Array:
     """Returns `int32[length]` counting from 0, with x64 on or off."""
     return lax.iota(jnp.int32, length)

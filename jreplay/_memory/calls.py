@@ -55,10 +55,11 @@ def _bind_update(config: Config, record: Reader, shape: Shape, id: Any = None) -
     return lambda buffer: verbs.reprioritize(buffer, id, priority, None)
 
 
-def _bind_draw(config: Config, record: Reader, size: int, has_beta: bool) -> Bound:
+def _bind_draw(config: Config, record: Reader, size: int, has_beta: bool, *scalars: Any) -> Bound:
     key = jax.random.wrap_key_data(record.take((2,), np.uint32), impl="threefry2x32")
     beta = record.take((), np.float32) if has_beta else None
-    return lambda buffer: verbs.draw(buffer, key, size, beta)
+    overrides = {name: record.take((), dtype) for name, dtype in scalars}
+    return lambda buffer: verbs.draw(buffer, key, size, beta, overrides)
 
 
 def _bind_other(_: Config, __: Reader, function: Any, options: Any, ___: Any, *args: Any) -> Bound:
@@ -68,6 +69,7 @@ def _bind_other(_: Config, __: Reader, function: Any, options: Any, ___: Any, *a
 _WRITE, _UPDATE, _UPDATE_BY_IDS = Verb(_bind_write), Verb(_bind_update), Verb(_bind_update)
 _DRAW = Verb(_bind_draw, changes=False, has_result=True, donates=False)
 CHANGE = Verb(_bind_other)
+READ = Verb(_bind_other, changes=False, has_result=True, donates=False)
 POP = Verb(_bind_other, has_result=True)
 REINDEX = Verb(_bind_other, keeps_structure=False)
 RESIZE = Verb(_bind_other, keeps_structure=False, donates=False)
@@ -102,11 +104,15 @@ def update_by_ids(id: jax.Array, priority: np.ndarray) -> Call:
     return Call(_UPDATE_BY_IDS, (priority.shape,), (priority.tobytes(),), (id,))
 
 
-def draw(size: int, key: int, beta: np.ndarray | None) -> Call:
+def draw(size: int, key: int, beta: np.ndarray | None, overrides: dict[str, Any]) -> Call:
     """A `sample` with a 64-bit key."""
     words = struct.pack("2I", *divmod(key, 2**32))
     pieces = (words,) if beta is None else (words, beta.tobytes())
-    return Call(_DRAW, (size, beta is not None), pieces)
+    if not overrides:
+        return Call(_DRAW, (size, beta is not None), pieces)
+    scalars = [(name, x.dtype) for name, x in overrides.items()]
+    values = [x.tobytes() for x in overrides.values()]
+    return Call(_DRAW, (size, beta is not None, *scalars), [*pieces, *values])
 
 
 def merged(calls: list[Call]) -> list[Call]:

@@ -6,9 +6,9 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch, Stats
-from jreplay._base.schema import LeadingAxes, check_mask
+from jreplay._base.records import Batch, Entries, Stats
+from jreplay._base.schema import LeadingAxes, Shape, check_mask
 from jreplay._base.signals import Deferred
 from jreplay._compat import versions
-from jreplay._core import verbs
+from jreplay._core import mixing, verbs
 from jreplay._core.buffer import (
     Buffer,
     check_buffer,
@@ -32,9 +32,11 @@ from jreplay._core.buffer import (
     init,
 )
 from jreplay._core.config import check_capacity, check_streams
+from jreplay._core.contents import contents
+from jreplay._debug.plot import plot
 from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._memory import placement
-from jreplay._memory.inputs import check_untraced, example_from, read_on_host
+from jreplay._memory.inputs import check_untraced, example_from, read_on_host, to_host
 from jreplay._memory.state import State
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
@@ -42,6 +44,9 @@ from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FIRST_CAPACITY = 1024
 
@@ -91,18 +96,19 @@ class Memory:
     ) -> None:
         if device is not None and sharding is not None:
             raise ValueError("device and sharding both say where the storage goes. Pass one.")
+        when_full = check_when_full(when_full)
         self._options: dict[str, Any] = {
             "streams": check_streams(streams),
             "view": check_view(view),
-            "sampler": check_sampler(sampler),
-            "when_full": jax.tree.map(jnp.copy, check_when_full(when_full)),
+            "sampler": check_sampler(sampler, type(when_full).__name__),
+            "when_full": jax.tree.map(jnp.copy, when_full),
             "sharding": sharding,
         }
         self._device = placement.check_device(device)
         self._key = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
         self._lock = threading.RLock()  # A signal handler may call while its thread holds this.
         self._state: State | None = None
-        self._capacity = self._check_capacity(capacity)
+        self._capacity = self._check_capacity(capacity, self._options["streams"])
         self.load = _refuse_load  # type: ignore[method-assign]
         if example is not None:
             self._state = self._new_state(example)
@@ -202,16 +208,24 @@ class Memory:
         """Stores leaves `[T, *streams, ...]`, as `jreplay.extend` does."""
         self._write(items, mask, priority, timed=True)
 
-    def sample(self, batch_size: int, *, beta: ArrayLike | None = None) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: ArrayLike | None = None,
+        n: ArrayLike | None = None,
+        gamma: ArrayLike | None = None,
+    ) -> Batch:
         """Draws leaves `[B, ...]`, as `jreplay.sample` does, but raises if `len(self)` is 0."""
-        check_untraced(beta)
+        check_untraced(beta, n, gamma)
         with self._lock, Deferred():
             if (state := self._state) is not None:
-                size, beta = verbs.check_sample(state.stage.config, batch_size, beta)
+                size, beta, overrides = verbs.check_sample(
+                    state.stage.config, state.view, batch_size, beta, n, gamma
+                )
                 if not state.stage.tally.is_empty():
-                    # Threefry gives unrelated bits for any two keys, so counting replaces a split.
-                    key = (self._key + 2**32) % 2**64
-                    batch, self._key = state.draw(size, key, beta), key
+                    key = _next(self._key)
+                    batch, self._key = state.draw(size, key, beta, overrides), key
                     return self._deliver(batch)
         raise ValueError(
             "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
@@ -223,6 +237,76 @@ class Memory:
         check_untraced(id, priority, mask)
         with self._lock:
             self._existing("update").update(id, priority, mask)
+
+    @staticmethod
+    def sample_mixed(
+        memories: Sequence["Memory"], sizes: Sequence[int], *, beta: ArrayLike | None = None
+    ) -> Batch:
+        """Draws from several memories, as `jreplay.sample_mixed` does, but raises if one is empty.
+
+        Examples:
+            >>> offline, online = jreplay.Memory(10), jreplay.Memory(10)
+            >>> offline.add(1)
+            >>> online.add(2)
+            >>> print(jreplay.Memory.sample_mixed((offline, online), (2, 2)).data)
+            [1 2 1 2]
+        """
+        check_untraced(beta)
+        with _all_alone(memories):
+            states = [memory._existing("sample_mixed") for memory in memories]
+            configs, views = [x.stage.config for x in states], [x.view for x in states]
+            sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
+            try:
+                batches = {i: memories[i].sample(n, beta=beta) for i, n in enumerate(sizes) if n}
+                return mixing.interleaved(batches, configs[0], views[0]._batch_axis)
+            except Exception:
+                for memory, key in zip(memories, keys, strict=True):
+                    memory._key = key
+                raise
+
+    @staticmethod
+    def update_mixed(
+        memories: Sequence["Memory"],
+        id: ArrayLike,
+        priority: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Gives each memory its own rows of a mixed batch, as `jreplay.update_mixed` does."""
+        check_untraced(id, priority, mask)
+        with _all_alone(memories):
+            states = [memory._existing("update_mixed") for memory in memories]
+            ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(states))
+            for state, own in zip(states, ids, strict=True):  # None changes if any would refuse.
+                verbs.check_update(state.stage.config, own, priority, mask)
+            for state, own in zip(states, ids, strict=True):
+                state.update(own, priority, mask)
+
+    def entries(self, id: ArrayLike | None = None) -> Entries:
+        """Returns what `jreplay.entries` does."""
+        check_untraced(id)
+        with self._alone():
+            return self._deliver(self._existing("entries").entries(id))
+
+    def read(self, id: ArrayLike) -> Batch:
+        """Returns the rows with these ids, as `jreplay.read` does."""
+        check_untraced(id)
+        with self._alone():
+            state = self._existing("read")
+            key = _next(self._key) if state.view._reads_at_random else self._key
+            batch, self._key = state.read(id, key), key
+            return self._deliver(batch)
+
+    def rewrite(self, id: ArrayLike, values: PyTree, *, mask: ArrayLike | None = None) -> None:
+        """Replaces stored fields, as `jreplay.rewrite` does."""
+        check_untraced(id, values, mask)
+        with self._alone():
+            self._existing("rewrite").rewrite(id, values, mask)
+
+    def plot(self) -> "Figure":
+        """Returns what `jreplay.plot` does."""
+        with self._alone():
+            return plot(self._existing("plot").stage.buffer())
 
     def pop(self, count: int) -> Batch:
         """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
@@ -246,20 +330,25 @@ class Memory:
             if self._state is not None:
                 self._state.truncate(np.ones(streams, bool) if flags is None else flags)
 
-    def resize(self, capacity: int | float | None) -> None:
-        """Changes the capacity, as `jreplay.resize` does. None lets it grow from now on."""
+    def resize(
+        self, capacity: int | float | None, *, streams: int | tuple[int, ...] | None = None
+    ) -> None:
+        """Does what `jreplay.resize` does. A capacity of None lets the memory grow from now on."""
         check_untraced()
         with self._alone():
-            capacity = self._check_capacity(capacity)
-            if self._state is not None and capacity is not None:
+            shape = self._options["streams"] if streams is None else check_streams(streams)
+            capacity = self._check_capacity(capacity, shape)
+            if self._state is not None and streams is not None:
+                self._state = self._state.restreamed(capacity, shape)
+            elif self._state is not None and capacity is not None:
                 self._state.resize(capacity)
-            self._capacity = capacity
+            self._capacity, self._options["streams"] = capacity, shape
 
     def set_sampler(self, sampler: Sampler) -> None:
         """Draws by another law from now on, as after `jreplay.with_sampler`."""
-        sampler = check_sampler(sampler)
         check_untraced(sampler)
         with self._alone():
+            sampler = check_sampler(sampler, self._when_full())
             if self._state is not None:
                 self._state.set_sampler(sampler)
             self._options["sampler"] = sampler
@@ -324,7 +413,7 @@ class Memory:
     def contents(self) -> PyTree:
         """Returns what `jreplay.contents` does."""
         with self._alone():
-            return verbs.contents(self._existing("contents").stage.buffer())
+            return contents(self._existing("contents").stage.buffer())
 
     def __repr__(self) -> str:
         with self._alone():
@@ -356,20 +445,20 @@ class Memory:
             state.write(items, mask, priority, timed=timed, grows=self._capacity is None)
             self._state = state
 
-    def _check_capacity(self, capacity: int | float | None) -> int | None:
+    def _check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
         """Also refuses to let a reservoir grow."""
-        state, streams = self._state, self._options["streams"]
+        state = self._state
         if capacity is not None:
             view = self._options["view"] if state is None else state.view
             return check_capacity(capacity, streams, view) * math.prod(streams)
-        rule = (
-            type(self._options["when_full"]).__name__
-            if state is None
-            else state.stage.config.when_full
-        )
-        if rule == Reservoir.__name__:
+        if self._when_full() == Reservoir.__name__:
             raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
         return None
+
+    def _when_full(self) -> str:
+        if self._state is None:
+            return type(self._options["when_full"]).__name__
+        return self._state.stage.config.when_full
 
     def _new_state(self, example: PyTree) -> State:
         check_untraced()
@@ -393,9 +482,25 @@ class Memory:
         return tree if self._device is None else jax.device_put(tree, placement.default())
 
 
+@contextlib.contextmanager
+def _all_alone(memories: Any) -> Iterator[None]:
+    """`_alone` for several. All threads take the locks in one order, so that none deadlocks."""
+    for memory in mixing.check_several("memories", memories):
+        checks.instance("Each of memories", memory, Memory, "a Memory")
+    with contextlib.ExitStack() as stack:
+        for memory in sorted(memories, key=id):
+            stack.enter_context(memory._alone())
+        yield
+
+
 def _refuse_load(*_: Any, **__: Any) -> Any:
     """Hides the class method on an instance, where it would seem to load in place."""
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
+
+
+def _next(key: int) -> int:
+    """Threefry gives unrelated bits for any two keys, so counting replaces a split."""
+    return (key + 2**32) % 2**64
 
 
 def _as_number(key: Any) -> int:

@@ -15,21 +15,22 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch
+from jreplay._base.records import Batch, Entries
 from jreplay._base.schema import as_array
 from jreplay._base.signals import Deferred
 from jreplay._compat import versions
-from jreplay._core import verbs
+from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import check_capacity
 from jreplay._memory import calls, continuity, tally
 from jreplay._memory.calls import Call
 from jreplay._memory.inputs import FewShapes, read_on_host, to_host
 from jreplay._memory.packing import MOST_BYTES
-from jreplay._memory.placement import check_room
+from jreplay._memory.placement import check_room, moved
 from jreplay._memory.staging import Stage
 from jreplay._samplers.base import Sampler
 from jreplay._views.base import EpisodeView
+from jreplay._views.items import Items
 
 _LARGE_LEAF = 2**18
 """The bytes from which a leaf is worth leaving on its device."""
@@ -45,8 +46,8 @@ class State:
     def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
         self._device, self._streams = device, math.prod(buffer.streams)
         self.view = jax.tree.map(lambda setting: to_host(setting).copy(), buffer.view)
-        self._extent = self.view._extent() if isinstance(self.view, EpisodeView) else None
-        self.stage = Stage(buffer, is_episodic=self._extent is not None)
+        self._is_episodic = isinstance(self.view, EpisodeView)
+        self.stage = Stage(buffer, is_episodic=self._is_episodic)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
         self._has_warned = False
         self._start_counting()
@@ -54,7 +55,7 @@ class State:
             self._take_census()
 
     def _start_counting(self) -> None:
-        self.stage.tally = tally.of_nothing(self._extent, self.stage.config.slots, self._streams)
+        self.stage.tally = tally.of_nothing(self.view, self.stage.config.slots, self._streams)
         self._open: continuity.OpenEpisodes | None = None
         self._is_resumed = False
         self._room = 0
@@ -63,8 +64,8 @@ class State:
     def _take_census(self) -> None:
         census = jax.tree.map(to_host, verbs.census(self.stage.buffer()))
         self._start_counting()
-        self.stage.tally = tally.of_census(self._extent, self.stage.config.slots, census)
-        if self._extent is not None:
+        self.stage.tally = tally.of_census(self.view, self.stage.config.slots, census)
+        if self._is_episodic:
             self._open, self._is_resumed = continuity.OpenEpisodes.of(census), True
 
     def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> None:
@@ -78,7 +79,7 @@ class State:
             writes = [] if is_on_device else stage.packer.writes(*args, steps)
         flags = None if writes else stage.packer.flags(steps, args[0], args[1])
         still_open = None
-        if self._extent is not None and not self._has_warned:
+        if self._is_episodic and not self._has_warned:
             observed = map(stage.packer.observed, writes)
             still_open = self._follow(
                 [stage.packer.digested(args[0], flags)] if flags else observed
@@ -148,10 +149,8 @@ class State:
 
     def _write_from_device(self, arrays: tuple[Any, ...], flags: tally.Flags, timed: bool) -> None:
         """Runs at once, because the user may donate these arrays next."""
-        if self._device is not None:
-            arrays = jax.device_put(arrays, self._device)
         with Deferred():
-            self.stage.run(calls.other(calls.CHANGE, verbs.write, *arrays, timed=timed))
+            self.stage.run(calls.other(calls.CHANGE, verbs.write, *self._here(arrays), timed=timed))
             self.stage.tally.write(flags)
 
     def update(self, id: Any, priority: Any, mask: Any) -> None:
@@ -186,12 +185,30 @@ class State:
             return calls.update_by_ids(_copied(id), priority)
         return calls.other(calls.CHANGE, verbs.reprioritize, *_copied((id, priority, mask)))
 
-    def draw(self, size: int, key: int, beta: Any) -> Batch:
+    def draw(self, size: int, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
         self._check_batch(size * self.stage.config.peers.count)
-        return self.stage.run(calls.draw(size, key, beta))
+        return self.stage.run(calls.draw(size, key, beta, overrides))
+
+    def entries(self, id: Any) -> Entries:
+        id = None if id is None else self._here(verbs.check_id(id))
+        return self.stage.run(calls.other(calls.READ, access.entries, id))
+
+    def read(self, id: Any, key: int) -> Batch:
+        id = verbs.check_id(id)
+        self._check_batch(id.size // 2)
+        words = np.array(divmod(key, 2**32), np.uint32)
+        return self.stage.run(calls.other(calls.READ, _read, self._here(id), words))
+
+    def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
+        """Runs at once, because the user may donate these arrays next."""
+        args = access.check_rewrite(self.stage.config, self.view, id, values, mask)
+        self.stage.run(calls.other(calls.CHANGE, access.overwrite, *self._here(args)))
+
+    def _here(self, arrays: PyTree) -> PyTree:
+        return arrays if self._device is None else jax.device_put(arrays, self._device)
 
     def pop(self, count: int) -> Batch:
-        if self._extent is None:  # Otherwise the verb refuses, and says why.
+        if isinstance(self.view, Items):  # Otherwise the verb refuses, and says why.
             self._check_batch(count * self._streams)
         batch = self.stage.run(calls.other(calls.POP, verbs.pop, count=count))
         self.stage.tally.pop(count)
@@ -210,17 +227,31 @@ class State:
         self._start_counting()
 
     def truncate(self, mask: np.ndarray) -> None:
-        if self._extent is not None:
+        if self._is_episodic:
             self.stage.run(calls.other(calls.CHANGE, _truncate, mask))
             self.stage.tally.truncate(mask)
             self._open = self._open and self._open.truncated(mask)
 
     def resize(self, capacity: int) -> None:
-        self._reslot(verbs.check_resize(self.stage.buffer(), capacity), keep_ids=False)
+        self._reslot(resizing.check_resize(self.stage.buffer(), capacity), keep_ids=False)
         self._take_census()
 
+    def restreamed(self, capacity: int | None, streams: Any) -> "State":
+        """Returns the state of a memory with these streams. With no capacity, it keeps all."""
+        buffer = self.stage.buffer()
+        shape = resizing.check_new_streams(buffer, streams)
+        slots = buffer.capacity if capacity is None else check_capacity(capacity, shape, self.view)
+        deal = resizing.plan_deal(buffer, shape, slots)
+        if capacity is None:  # Planned with room for all in any one stream, it needs less.
+            needed = self.stage.config.slots if deal is None else int(deal.slots.max())
+            slots = max(needed, buffer.capacity // math.prod(shape), self.view._least_slots())
+        nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
+        self._check_room(nbytes * slots * math.prod(shape) // buffer.capacity + 8 * MOST_BYTES)
+        dealt = jax.block_until_ready(resizing.restream(buffer, shape, slots, deal))
+        return State(moved(dealt, self._device), self._device)
+
     def _reslot(self, slots: int, *, keep_ids: bool) -> None:
-        self.stage.run(calls.other(calls.RESIZE, verbs.reslot, slots=slots, keep_ids=keep_ids))
+        self.stage.run(calls.other(calls.RESIZE, resizing.reslot, slots=slots, keep_ids=keep_ids))
 
     def set_sampler(self, sampler: Sampler) -> None:
         self.stage.run(calls.other(calls.REINDEX, verbs.with_sampler, sampler))
@@ -228,3 +259,7 @@ class State:
 
 def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
     return verbs.truncate(buffer, mask=mask)
+
+
+def _read(buffer: Buffer, id: jax.Array, key: jax.Array) -> Batch:
+    return access.fetch(buffer, id, jax.random.wrap_key_data(key, impl="threefry2x32"))

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jreplay._stores.tape import FIRST, ORIGIN, Extent, TapeCensus
+from jreplay._stores.trajectories import TrajectoryCensus
+from jreplay._views.base import EpisodeView, View
+from jreplay._views.windows import Windows
 
 
 class Flags(NamedTuple):
@@ -63,6 +66,30 @@ class Tally:
 
     def is_empty(self) -> bool:
         return self._common == 0 and not self._own.any()
+
+
+class TrajectoryTally(Tally):
+    """The tally of `Trajectories`."""
+
+    def __init__(self, slots: int, view: Windows, census: TrajectoryCensus) -> None:
+        super().__init__(slots, census.stored.tolist())
+        self._length, self._stride = view.length, view.stride
+        self._phase = census.since_entry - self._own
+        """With the steps taken, this gives the rows since the newest entry, modulo the stride."""
+
+    def grow(self, slots: int) -> None:
+        self._phase = self._phase + self._own + self._common - self.used()
+        super().grow(slots)
+
+    def size(self) -> int:
+        since_entry = (self._phase + self._own + self._common) % self._stride
+        held, waiting = (
+            -((since_entry - x) // self._stride) for x in (self.used(), self._length - 1)
+        )
+        return int(np.maximum(held - waiting, 0).sum())
+
+    def is_empty(self) -> bool:
+        return self.size() == 0
 
 
 class Episodes:
@@ -182,17 +209,22 @@ class TapeTally(Tally):
         return not any(episodes.size(steps, self._slots) for episodes, steps in self._each())
 
 
-def of_nothing(extent: Extent | None, slots: int, streams: int) -> Tally:
-    """Returns the tally of an empty tape with this extent or, without one, of an empty table."""
-    if extent is None:
-        return Tally(slots, [0] * streams)
-    return TapeTally(slots, [(Episodes(extent), 0) for _ in range(streams)])
+def of_nothing(view: View, slots: int, streams: int) -> Tally:
+    """Returns the tally of this view's store when it is empty."""
+    if isinstance(view, EpisodeView):
+        return TapeTally(slots, [(Episodes(view._extent()), 0) for _ in range(streams)])
+    if isinstance(view, Windows):
+        zeros = np.zeros(streams, np.int64)
+        return TrajectoryTally(slots, view, TrajectoryCensus(zeros, zeros + view.stride - 1))
+    return Tally(slots, [0] * streams)
 
 
-def of_census(extent: Extent | None, slots: int, census: Any) -> Tally:
+def of_census(view: View, slots: int, census: Any) -> Tally:
     """Returns the tally of the store that gave this census."""
-    if extent is None:
+    if isinstance(view, Windows):
+        return TrajectoryTally(slots, view, census)
+    if not isinstance(view, EpisodeView):
         return Tally(slots, slots - census)
     columns = census._replace(newest_obs=[None] * len(census.stored))
     rows = map(TapeCensus, *columns)
-    return TapeTally(slots, [Episodes.of(extent, row) for row in rows])
+    return TapeTally(slots, [Episodes.of(view._extent(), row) for row in rows])

@@ -29,7 +29,7 @@ class Draw(NamedTuple):
 
 
 class Sampler(Setting):
-    """The type of `Uniform`, `Prioritized` and `Ranked`, for annotations.
+    """The type of `Uniform`, `Prioritized`, `Ranked` and `Recent`, for annotations.
 
     Its methods are private, so subclasses of your own are not supported.
 
@@ -39,6 +39,7 @@ class Sampler(Setting):
     """
 
     _uses_priorities: ClassVar[bool] = False
+    _uses_ages: ClassVar[bool] = False
 
     def _checked(self) -> Self:
         """Returns the sampler with its settings validated and in their stored dtypes."""
@@ -57,6 +58,14 @@ class Sampler(Setting):
         means that all of them could and still can.
         """
         return index
+
+    def _initial_priority(self, index: Any, peers: Peers) -> jax.Array | None:
+        """The priority of a new entry, if it is not the largest ever accepted."""
+        return None
+
+    def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
+        """Numbers in proportion to the chances of all positions. Only the ready ones count."""
+        raise NotImplementedError
 
     def _rewritten(self, index: Any) -> list[Any]:
         """The arrays of the index that every refresh writes anew, by design."""
@@ -100,7 +109,7 @@ class WeightedSampler(Sampler):
         position, chance = self._choose(index, key, size)
         valid = chance > 0
         if self.normalize == "batch":
-            unit = peers.min(jnp.min(jnp.where(valid, chance, jnp.inf)))
+            unit = rarest_drawn(chance, peers)
         elif self.normalize == "buffer":
             unit = peers.min(self._rarest(index))
             # This is always true, but it makes the next update wait for this read of the index.
@@ -108,9 +117,20 @@ class WeightedSampler(Sampler):
             valid &= unit >= 0
         else:
             unit = peers.count / peers.sum(ring.size()).astype(jnp.float32)
-        # `unit` is the chance that gets weight 1. Dividing by it first keeps the power finite.
-        ratio = jnp.where(valid, unit, 1) / jnp.where(valid, chance, 1)
-        weight = ratio ** (self.beta if beta is None else beta)
-        return Draw(
-            jnp.where(valid, position, NOWHERE), chance / peers.count, jnp.where(valid, weight, 0)
-        )
+        return weighted(position, chance, valid, unit, self.beta if beta is None else beta, peers)
+
+
+def rarest_drawn(chance: jax.Array, peers: Peers) -> jax.Array:
+    """The smallest positive chance in the batch, on any shard."""
+    return peers.min(jnp.min(jnp.where(chance > 0, chance, jnp.inf)))
+
+
+def weighted(
+    position: jax.Array, chance: jax.Array, valid: jax.Array, unit: Any, beta: Any, peers: Peers
+) -> Draw:
+    """Returns the draw with importance weights, which are 1 at the chance `unit`."""
+    # Dividing first keeps the power finite.
+    weight = (jnp.where(valid, unit, 1) / jnp.where(valid, chance, 1)) ** beta
+    return Draw(
+        jnp.where(valid, position, NOWHERE), chance / peers.count, jnp.where(valid, weight, 0)
+    )

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
-from jreplay._base.pytree import Node
+from jreplay._base.peers import Peers
+from jreplay._base.pytree import Node, static
 from jreplay._kernels import (
     Layout,
     SegmentTree,
@@ -26,6 +27,12 @@ class Masses(Node):
     minima: SegmentTree | None
 
 
+class MassesAndMaxima(Masses):
+    """The index under `initial="max_stored"`. The least negated priority is the largest one."""
+
+    negated: SegmentTree
+
+
 class Prioritized(WeightedSampler):
     """Draws position i in proportion to `(|p[i]| + eps) ** alpha` (Schaul et al., 2016).
 
@@ -41,6 +48,10 @@ class Prioritized(WeightedSampler):
             sharded: then each shard draws one consecutive part of the batch.
         normalize: Divide the weights by the largest in the `"batch"`, by the largest in the
             `"buffer"`, or by nothing (`"none"`).
+        initial: The default priority of a new item. `"max_ever"` is the largest of 1 and all that
+            were accepted since `init` or `clear`. `"max_stored"` is the largest that can be drawn
+            now, or 1 if there is none, so an outlier is forgotten once no item has it. That takes
+            a second tree, and an `extend` may have to go step by step.
 
     Examples:
         >>> buffer = jreplay.init(0, 10, sampler=jreplay.Prioritized(alpha=1.0, eps=0.0))
@@ -52,25 +63,48 @@ class Prioritized(WeightedSampler):
     alpha: ArrayLike = 0.6
     beta: ArrayLike = 0.4
     eps: ArrayLike = 1e-6
+    initial: str = static(default="max_ever")
 
     def _checked(self) -> Self:
-        return super()._checked().replace(eps=checks.real_number("eps", self.eps))
+        initial = checks.one_of("initial", self.initial, "max_ever", "max_stored")
+        return super()._checked().replace(eps=checks.real_number("eps", self.eps), initial=initial)
 
     def _empty(self, ring: Ring, layout: Layout) -> Masses:
         minima = layout.tree(ring.positions, least=True) if self.normalize == "buffer" else None
-        return Masses(sums=layout.tree(ring.positions), minima=minima)
+        sums = layout.tree(ring.positions)
+        if self.initial == "max_ever":
+            return Masses(sums=sums, minima=minima)
+        negated = layout.tree(ring.positions, least=True)
+        return MassesAndMaxima(sums=sums, minima=minima, negated=negated)
 
     def _refresh(
         self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Masses:
         def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
-            base = take(priority, position) + self.eps
+            raw = take(priority, position)
+            if isinstance(index, MassesAndMaxima):
+                negated = -raw if ready is None else jnp.where(ready, -raw, jnp.inf)
+                index = index.replace(negated=index.negated.set(position, negated))
+            base = raw + self.eps
             drawn = base > 0 if ready is None else ready & (base > 0)
             mass = mass_of(base, self.alpha, len(priority))
             minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
-            return Masses(sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima)
+            return index.replace(
+                sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima
+            )
 
         return in_halves(refresh, index, position, ready)
+
+    def _initial_priority(self, index: Masses, peers: Peers) -> jax.Array | None:
+        if not isinstance(index, MassesAndMaxima):
+            return None
+        least = peers.min(index.negated.root)
+        return jnp.where(least == jnp.inf, 1, jnp.abs(least))
+
+    def _masses(self, index: Masses, ring: Ring, priority: jax.Array | None) -> jax.Array:
+        assert priority is not None
+        base = priority + self.eps
+        return jnp.where(base > 0, mass_of(base, self.alpha, len(priority)), 0)
 
     def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         return index.sums.draw(key, size, self.stratified)

@@ -13,6 +13,7 @@ from jreplay._kernels import (
     SegmentTree,
     iota,
     mass_of,
+    put,
     take,
 )
 from jreplay._samplers.base import WeightedSampler
@@ -78,6 +79,12 @@ class Ranked(WeightedSampler):
         mass = jnp.where(rank < order.size, self._mass(rank + 1), 0)
         law = index.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
         return index.replace(order=order, law=law)
+
+    def _masses(self, index: Ranking, ring: Ring, priority: jax.Array | None) -> jax.Array:
+        rank = iota(ring.positions)
+        position = _transposed(index.order.at(rank), index.slots, index.streams)
+        position = jnp.where(rank < index.order.size, position, NOWHERE)
+        return put(jnp.zeros(ring.positions, jnp.float32), position, self._mass(rank + 1))
 
     def _rewritten(self, index: Ranking) -> list[jax.Array]:
         return jax.tree.leaves(index.order.first_level)

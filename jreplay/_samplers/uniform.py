@@ -40,6 +40,9 @@ class Uniform(Sampler):
     def _checked(self) -> Self:
         return type(self)(replace=checks.switch("replace", self.replace))
 
+    def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
+        return jnp.ones(ring.positions, jnp.float32)
+
     def _draw(
         self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:

@@ -22,12 +22,16 @@ class WriteResult(NamedTuple):
 
 
 class Store(Saved):
-    """The protocol of `Table` and `Tape`."""
+    """The protocol of `Table`, `Trajectories` and `Tape`."""
 
     ring: Ring = nested()
 
     def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
         """Stores items `[T, streams, ...]`, exactly as T single writes would."""
+        raise NotImplementedError
+
+    def rewrite(self, row: jax.Array, values: PyTree) -> Self:
+        """Replaces the leaves of distinct rows `[K]`. A leaf that is None stays as it is."""
         raise NotImplementedError
 
     def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
@@ -36,7 +40,10 @@ class Store(Saved):
 
     def pop(self, number: int) -> tuple[Self, jax.Array]:
         """Removes the oldest entries. Also returns their positions, `[streams * number]`."""
-        raise NotImplementedError
+        raise ValueError(
+            "pop needs the Items view: in the others, neighbouring windows share their steps. "
+            "Queue whole rollouts as items, or use sample."
+        )
 
     def cleared(self) -> Self:
         raise NotImplementedError
@@ -44,9 +51,20 @@ class Store(Saved):
     def check_resize(self, slots: int) -> None:
         """Raises if resizing would break a promise."""
 
+    def check_deal(self, dropped: int) -> None:
+        """Raises if the data cannot move to other streams, or not if so many items are lost."""
+
+    def taking_over(self, old: Self, slots: jax.Array) -> Self:
+        """Finishes a store that was dealt the data of another, so many `slots` to each stream."""
+        raise NotImplementedError
+
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         """Keeps the newest. Also returns where each position's entry was, or `NOWHERE`."""
         raise NotImplementedError
+
+    def age_of(self, position: jax.Array) -> jax.Array | None:
+        """How many entries of the same stream are newer; None if the store keeps no order."""
+        return self.ring.age_of(position)
 
     @property
     def id_prefixes(self) -> int:

@@ -11,7 +11,7 @@ from jax import lax
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Field, Schema, Shape, is_key
 from jreplay._compat import versions
-from jreplay._kernels import NOWHERE, Layout, fetch, put_all, take
+from jreplay._kernels import NOWHERE, Layout, fetch, put, put_all, take
 
 
 def _is_narrow_float(dtype: Any) -> bool:
@@ -111,6 +111,17 @@ class Columns(Node):
             return put_all(array, [(row, _as_rows(x, row.shape, array)) for row, x in pairs])
 
         return self.replace(arrays=tuple(map(written, self.arrays, *leaves)))
+
+    def rewrite(self, row: jax.Array, values: PyTree) -> Self:
+        """Writes the leaves `[K, ...]` that are not None."""
+
+        def written(array: jax.Array | None, value: jax.Array | None) -> jax.Array | None:
+            if array is None or value is None:
+                return array
+            return put(array, row, _as_rows(value, row.shape, array))
+
+        leaves = self.schema.structure.flatten_up_to(values)
+        return self.replace(arrays=tuple(map(written, self.arrays, leaves)))
 
     def read(self, row: jax.Array) -> PyTree:
         """Returns leaves `[*row.shape, ...]`."""

@@ -23,6 +23,9 @@ class Rule(Saved):
         ring, position = ring.push(mask)
         return self, ring, WriteResult(mask, position)
 
+    def age_of(self, ring: Ring, position: jax.Array) -> jax.Array | None:
+        return ring.age_of(position)
+
     def id_prefixes(self, ring: Ring) -> int:
         return ring.streams
 
@@ -39,6 +42,9 @@ class Rule(Saved):
         return self
 
     def check_resize(self, ring: Ring, slots: int) -> None:
+        pass
+
+    def check_deal(self, dropped: int) -> None:
         pass
 
     def check_pop(self) -> None:
@@ -111,4 +117,11 @@ class RejectRule(Rule):
             raise ValueError(
                 f"This capacity leaves {slots} slots per stream, but a stream holds {fullest} "
                 "items that the Reject buffer accepted. Pop them first."
+            )
+
+    def check_deal(self, dropped: int) -> None:
+        if dropped:
+            raise ValueError(
+                f"This capacity would drop {dropped} items that the Reject buffer accepted. "
+                "Pop them first, or use a larger one."
             )

@@ -5,10 +5,9 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jreplay._base import checks, random_bits
-from jreplay._kernels import NOWHERE, iota, put, running_sum, take
+from jreplay._kernels import NOWHERE, iota, only_last, put, running_sum, take
 from jreplay._stores.base import WriteResult
 from jreplay._stores.eviction import Rule, WhenFull
 from jreplay._stores.ring import Ring
@@ -80,9 +79,11 @@ class ReservoirRule(Rule):
             offered=jnp.stack([low[-1], high[-1]], axis=-1),
             writes=put(self.writes, position, jnp.ones_like(low), "add"),
         )
-        replaced_later = jax.vmap(_repeats_later, 1, 1)(position)
         ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
-        return rule, ring, WriteResult(admitted, jnp.where(replaced_later, NOWHERE, position))
+        return rule, ring, WriteResult(admitted, jax.vmap(only_last, 1, 1)(position))
+
+    def age_of(self, ring: Ring, position: jax.Array) -> None:
+        return None
 
     def id_prefixes(self, ring: Ring) -> int:
         return ring.positions
@@ -116,18 +117,17 @@ class ReservoirRule(Rule):
                 "to be held. Give it its final capacity at init."
             )
 
+    def check_deal(self, dropped: int) -> None:
+        raise ValueError(
+            "Each stream of a Reservoir is a sample of its own offers, so items cannot move to "
+            "other streams. Make a new buffer, and extend it with the contents of this one."
+        )
+
     def check_pop(self) -> None:
         raise ValueError(
             "pop would break a Reservoir's law, and its items have no order. "
             "Use when_full=Reject() for a queue."
         )
-
-
-def _repeats_later(values: jax.Array) -> jax.Array:
-    """Flags the entries of a vector that have an equal one after them."""
-    ordered, order = lax.sort((values, iota(len(values))), is_stable=True)
-    repeats = jnp.append(ordered[:-1] == ordered[1:], False)
-    return put(jnp.zeros_like(repeats), order, repeats)
 
 
 def _to_float(low: jax.Array, high: jax.Array) -> jax.Array:

@@ -91,6 +91,10 @@ class Ring(Saved):
         stream = self.stream_of(position)
         return wrap(position - stream * self.slots - take(self.tail, stream), self.slots)
 
+    def age_of(self, position: jax.Array) -> jax.Array:
+        """How many entries of the same stream are newer."""
+        return take(self.held, self.stream_of(position)) - 1 - self.offset_of(position)
+
     def is_ready(self, position: jax.Array) -> jax.Array:
         inside = (position >= 0) & (position < self.positions)
         return inside & (self.offset_of(position) < take(self.ready, self.stream_of(position)))
@@ -132,6 +136,10 @@ class Ring(Saved):
         held = self.held + arrived[-1]
         ring = self.replace(held=held).drop(jnp.maximum(held - self.slots, 0))
         return ring, jnp.where(survives, position, NOWHERE)
+
+    def oldest_first(self, values: jax.Array) -> jax.Array:
+        """Rearranges values `[positions]` by stream and offset, `[streams, slots]`."""
+        return take(values, self.band(0, self.slots)[1]).T
 
     def renumbered(self) -> Self:
         """Gives every entry a new serial number, so that earlier ids find nothing."""

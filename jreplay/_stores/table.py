@@ -37,6 +37,9 @@ class Table(Store):
         columns = self.columns.write((written.position, items))
         return self.replace(ring=ring, columns=columns, rule=rule), written
 
+    def rewrite(self, row: jax.Array, values: PyTree) -> Self:
+        return self.replace(columns=self.columns.rewrite(row, values))
+
     def truncate(self, mask: jax.Array) -> tuple[Self, None]:
         return self, None
 
@@ -56,10 +59,19 @@ class Table(Store):
     def check_resize(self, slots: int) -> None:
         self.rule.check_resize(self.ring, slots)
 
+    def check_deal(self, dropped: int) -> None:
+        self.rule.check_deal(dropped)
+
+    def taking_over(self, old: Self, slots: jax.Array) -> Self:
+        return self.replace(rule=old.rule)
+
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         ring, source = self.ring.resized(slots)
         rule = self.rule.resized(ring)
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
+
+    def age_of(self, position: jax.Array) -> jax.Array | None:
+        return self.rule.age_of(self.ring, position)
 
     @property
     def id_prefixes(self) -> int:

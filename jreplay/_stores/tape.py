@@ -22,7 +22,6 @@ from jreplay._kernels import (
     NOWHERE,
     Layout,
     count,
-    find_bin,
     first_true,
     iota,
     materialize,
@@ -35,6 +34,7 @@ from jreplay._kernels import (
 )
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
+from jreplay._stores.cursor import Cursor, last_rows, newest_rows, nth_rows
 from jreplay._stores.ring import Ring, wrap
 from jreplay._stores.saved import data, per_slot, per_stream
 
@@ -73,33 +73,6 @@ class Extent:
         # Across episode ends, each episode of one step has an entry and takes two rows.
         spacing = min(self.stride, 2) if self.crosses else self.stride
         return -(-rows // spacing)
-
-
-class Cursor(NamedTuple):
-    """A batch of rows, any shape, from which to address their neighbours."""
-
-    start: jax.Array
-    """The flat index of the stream's row 0."""
-    row: jax.Array
-    valid: jax.Array
-    rows: int
-
-    def flat(self) -> jax.Array:
-        return jnp.where(self.valid, self.start + self.row, NOWHERE)
-
-    def moved(self, by: jax.Array | int) -> "Cursor":
-        return self._replace(row=wrap(self.row + by, self.rows))
-
-    def only(self, where: jax.Array) -> "Cursor":
-        return self._replace(valid=self.valid & where)
-
-    def span(self, first: int, number: int, step: int = 1) -> tuple["Cursor", jax.Array]:
-        """Adds a last axis of `number` rows from distance `first`. Also returns the distances."""
-        by = first + step * lax.broadcasted_iota(
-            jnp.int32, (*self.row.shape, number), self.row.ndim
-        )
-        wide = Cursor(self.start[..., None], self.row[..., None], self.valid[..., None], self.rows)
-        return wide.moved(by), by
 
 
 class TapeCensus(NamedTuple):
@@ -175,22 +148,20 @@ class Tape(Store):
         """How far back the nearest row with this mark is, up to `most`."""
         return first_true(has(self.marks_at(cursor.span(0, most, step=-1)[0]), bit))
 
-    def observe(self, cursor: Cursor, stack: int | None) -> PyTree:
+    def observe(self, cursor: Cursor, stack: int | None = None, pad: str = "zero") -> PyTree:
         """The observations at the cursor, each with the frames before it if `stack` is set."""
         if stack is not None:
             available = self.rows_since(FIRST, cursor, stack - 1)
             cursor, distance = cursor.span(1 - stack, stack)
-            cursor = cursor.only(-distance <= available[..., None])
+            too_early = -distance - available[..., None]
+            if pad == "reset":
+                cursor = cursor.moved(jnp.maximum(too_early, 0))
+            else:
+                cursor = cursor.only(too_early <= 0)
         return self.obs.read(materialize(cursor.flat()))
 
     def _newest(self) -> Cursor:
-        rows = self.ring.slots
-        return Cursor(iota(self.ring.streams) * rows, self.head, self.stored > 0, rows)
-
-    def _last_rows(self, number: jax.Array, width: int) -> Cursor:
-        """Each stream's newest `number` rows, oldest first, as `[streams, width]`."""
-        cursor, distance = self._newest().moved(1 - number).span(0, width)
-        return cursor.only(distance < number[:, None])
+        return newest_rows(self.head, self.stored, self.ring.slots)
 
     def in_use(self, slot: jax.Array) -> jax.Array:
         return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
@@ -201,7 +172,7 @@ class Tape(Store):
     def census(self) -> TapeCensus:
         return TapeCensus(
             stored=self.stored,
-            marks=self.marks_at(self._last_rows(self.stored, self.ring.slots)),
+            marks=self.marks_at(last_rows(self._newest(), self.stored, self.ring.slots)),
             elapsed=self.elapsed,
             has_entries=self.ring.held > 0,
             oldest_entry_age=self._age(self.ring.band(0, 1)[1])[0],
@@ -209,11 +180,7 @@ class Tape(Store):
         )
 
     def listing(self, n: jax.Array) -> tuple[Step, jax.Array]:
-        (stream, offset), rows = find_bin(self.stored, n), self.ring.slots
-        oldest = take(self.head + 1 - self.stored, stream)
-        cursor = Cursor(
-            stream * rows, oldest, n < jnp.sum(self.stored, dtype=jnp.int32), rows
-        ).moved(offset)
+        cursor = nth_rows(self._newest(), self.stored, n)
         row = cursor.flat()
         marks = take(self.marks, row)
         action, extras = self.other.read(row)
@@ -338,6 +305,17 @@ class Tape(Store):
             waits &= age <= self.elapsed[None]
         return self.replace(ring=self.ring.replace(waiting=count(waits, axis=0)))
 
+    def rewrite(self, row: jax.Array, values: Step) -> Self:
+        return self.replace(
+            reward=self.reward.rewrite(row, values.reward),
+            other=self.other.rewrite(row, (values.action, values.extras)),
+        )
+
+    def taking_over(self, old: Self, slots: jax.Array) -> Self:
+        """Forgets the older rows, as if they had been overwritten."""
+        tape = self.replace(stored=jnp.minimum(self.stored, slots))
+        return tape._expire(self.ring.slots)._release()
+
     def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
         last_step = self._newest().moved(-1).only(mask & (self.elapsed > 0)).flat()
         tape = self.replace(
@@ -346,12 +324,6 @@ class Tape(Store):
         )
         return tape._release(), None if self.ring.waiting is None else self._arriving(0)
 
-    def pop(self, number: int) -> tuple[Self, jax.Array]:
-        raise ValueError(
-            "pop needs the Items view: in the others, neighbouring windows share their steps. "
-            "Queue whole rollouts as items, or use sample."
-        )
-
     def cleared(self) -> Self:
         zeros = jnp.zeros_like(self.stored)
         return self.replace(ring=self.ring.cleared(), stored=zeros, elapsed=zeros)
@@ -359,7 +331,7 @@ class Tape(Store):
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         ring, source = self.ring.resized(slots)
         stored = jnp.minimum(self.stored, slots)
-        row = self._last_rows(stored, slots).flat().reshape(-1)
+        row = last_rows(self._newest(), stored, slots).flat().reshape(-1)
         tape = self.replace(
             ring=ring,
             obs=self.obs.moved(row),

@@ -1,13 +1,15 @@
 """What the verbs ask of a view, and what the views of episodes share."""
 
-from typing import ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 
 from jreplay._base import checks
+from jreplay._base.matching import leaves_like
 from jreplay._base.pytree import PyTree, Setting
 from jreplay._base.records import Step
-from jreplay._base.schema import FLAG, Field, Schema
+from jreplay._base.schema import FLAG, Field, Shape
 from jreplay._kernels import Layout
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Overwrite, Rule, WhenFull
@@ -15,7 +17,7 @@ from jreplay._stores.tape import Extent, Tape
 
 
 class View(Setting):
-    """The type of `Items`, `Transitions`, `Sequences` and `Hindsight`, for annotations.
+    """The type of `Items`, `Windows`, `Transitions`, `Sequences` and `Hindsight`, for annotations.
 
     Its methods are private, so subclasses of your own are not supported.
 
@@ -26,6 +28,8 @@ class View(Setting):
 
     _slots_per_step: ClassVar[int] = 1
     """The most slots that one write takes in a stream."""
+    _reads_at_random: ClassVar[bool] = False
+    """Whether `_read` uses its key."""
 
     def _checked(self) -> Self:
         """Returns the view with its settings validated and in their stored dtypes."""
@@ -40,6 +44,11 @@ class View(Setting):
         """The batch axis of what `_read` returns."""
         return 0
 
+    @property
+    def _window(self) -> Shape:
+        """The time axis of each row that `_read` returns, if there is one."""
+        return ()
+
     def _least_slots(self) -> int:
         """The slots that a stream needs for one window."""
         return 1
@@ -50,6 +59,23 @@ class View(Setting):
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         """Returns the data of positions `[B]`, with zeros for `NOWHERE`."""
         raise NotImplementedError
+
+    def _rows(self, store: Store, position: jax.Array) -> jax.Array:
+        """Returns the rows `[B, *window]` that `rewrite` changes, with `NOWHERE` for padding."""
+        raise NotImplementedError
+
+    def _check_rewrite(self, values: PyTree) -> None:
+        """Refuses values for the fields that cannot be rewritten."""
+
+    def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
+        """Returns the settings that `sample` overrides, as keyword arguments of `_read`."""
+        for name, value in (("n", n), ("gamma", gamma)):
+            if value is not None:
+                raise ValueError(
+                    f"{name} overrides that of the Transitions view, but this buffer's view is "
+                    f"{type(self).__name__}. Leave it out."
+                )
+        return {}
 
 
 class EpisodeView(View):
@@ -62,12 +88,7 @@ class EpisodeView(View):
 
     def _fields(self, fields: PyTree, when_full: WhenFull) -> Step:
         view = type(self).__name__
-        if not isinstance(when_full, Overwrite):
-            raise ValueError(
-                f"when_full={type(when_full).__name__} needs the Items view: {view} reads "
-                "consecutive steps, and leaving some out would join steps that do not follow "
-                "each other. Store finished transitions or sequences as items."
-            )
+        check_overwrites(self, when_full)
         if not isinstance(fields, Step):
             got = "an array" if isinstance(fields, Field) else f"a {type(fields).__name__}"
             raise TypeError(
@@ -87,8 +108,7 @@ class EpisodeView(View):
                     "stream axis: pass one environment's step, and streams=N to init. "
                     "Agents that are sampled together share their flags."
                 )
-        obs, next_obs = Schema.of(fields.obs), Schema.of(fields.next_obs)
-        if obs.structure != next_obs.structure or _shapes(fields.obs) != _shapes(fields.next_obs):
+        if not _are_alike(fields.obs, fields.next_obs):
             raise ValueError(
                 "example.next_obs must have the structure and shapes of example.obs, "
                 f"{_shapes(fields.obs)}, got {_shapes(fields.next_obs)}: they share their storage."
@@ -102,10 +122,59 @@ class EpisodeView(View):
     def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Tape:
         return Tape.empty(fields, streams, slots, self._extent(), layout)
 
+    @property
+    def _shows_episode_starts(self) -> bool:
+        """Whether what is read at a step depends on where its episode began."""
+        return self._extent().back > 0
 
-def check_stack(stack: int | None) -> int | None:
-    """Accepts None or a number of frames."""
-    return None if stack is None else checks.whole_number("stack", stack)
+    def _rows(self, store: Store, position: jax.Array) -> jax.Array:
+        assert isinstance(store, Tape)
+        return store.cursor(position).flat()
+
+    def _check_rewrite(self, values: PyTree) -> None:
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"values must be a dict of any of action, reward and extras, got a "
+                f"{type(values).__name__}: {type(self).__name__} can rewrite only those."
+            )
+        if others := [name for name in values if name not in ("action", "reward", "extras")]:
+            raise ValueError(
+                f"values[{others[0]!r}] cannot be rewritten: under {type(self).__name__}, only "
+                "action, reward and extras can, because neighbouring steps share observations "
+                "and episode ends. Keep what changes in extras."
+            )
+
+
+def check_overwrites(view: View, when_full: WhenFull) -> None:
+    """Refuses the rules that leave steps out."""
+    if not isinstance(when_full, Overwrite):
+        raise ValueError(
+            f"when_full={type(when_full).__name__} needs the Items view: {type(view).__name__} "
+            "reads consecutive steps, and leaving some out would join steps that do not follow "
+            "each other. Store finished transitions or sequences as items."
+        )
+
+
+def check_stack(stack: int | None, pad: str) -> dict[str, Any]:
+    """Accepts None or a number of frames, and what fills a stack before the episode's start."""
+    if checks.one_of("pad", pad, "zero", "reset") == "reset" and stack is None:
+        raise ValueError(
+            "pad says how a stack of frames is filled. Set stack too, or leave it out."
+        )
+    return {"stack": None if stack is None else checks.whole_number("stack", stack), "pad": pad}
+
+
+def check_discount(name: str, value: Any) -> Any:
+    """Accepts a number from 0 to 1, in the default float dtype."""
+    return checks.real_number(name, value, most=1, dtype=float)
+
+
+def _are_alike(obs: PyTree, next_obs: PyTree) -> bool:
+    try:
+        leaves = leaves_like(obs, next_obs, "next_obs")
+    except ValueError:
+        return False
+    return [getattr(x, "shape", None) for x in leaves] == [x.shape for x in jax.tree.leaves(obs)]
 
 
 def _shapes(fields: PyTree) -> str:

@@ -26,3 +26,6 @@ class Items(View):
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         assert isinstance(store, Table)
         return store.columns.read(position)
+
+    def _rows(self, store: Store, position: jax.Array) -> jax.Array:
+        return position

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Sequence
+from jreplay._base.schema import Shape
 from jreplay._kernels import (
     NOWHERE,
     first_true,
@@ -18,6 +19,7 @@ from jreplay._kernels import (
 )
 from jreplay._stores.base import Store
 from jreplay._stores.columns import rearranged
+from jreplay._stores.cursor import Cursor
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack
 
@@ -37,6 +39,7 @@ class Sequences(EpisodeView):
             A final observation then appears as a masked step.
         stack: If set, each observation comes with the frames before it, as in `Transitions`.
         time_major: Return `data` as `[T, B, ...]`. The rest of the `Batch` still leads with `[B]`.
+        pad: What a stack holds before the episode's start, as in `Transitions`.
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
@@ -52,6 +55,7 @@ class Sequences(EpisodeView):
     cross_episodes: bool = static(default=False)
     stack: int | None = static(default=None)
     time_major: bool = static(default=False)
+    pad: str = static(default="zero")
 
     def _checked(self) -> Self:
         return self.replace(
@@ -59,18 +63,27 @@ class Sequences(EpisodeView):
             burn_in=checks.whole_number("burn_in", self.burn_in, least=0),
             stride=checks.whole_number("stride", self.stride, most=2**28),
             cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
-            stack=check_stack(self.stack),
             time_major=checks.switch("time_major", self.time_major),
+            **check_stack(self.stack, self.pad),
         )
 
     @property
     def _batch_axis(self) -> int:
         return int(self.time_major)
 
+    @property
+    def _window(self) -> Shape:
+        return (self.burn_in + self.length,)
+
+    @property
+    def _shows_episode_starts(self) -> bool:
+        return True
+
     def _extent(self) -> Extent:
         return Extent(self.length, self.burn_in, self.stack or 1, self.stride, self.cross_episodes)
 
-    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Sequence:
+    def _locate(self, store: Store, position: jax.Array) -> tuple[Cursor, jax.Array, jax.Array]:
+        """Returns the windows' observations `[B, T + 1]`, their flat rows, and the steps' marks."""
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
@@ -80,20 +93,26 @@ class Sequences(EpisodeView):
         inside = -distance <= first_true(starts)[:, None]
         if not self.cross_episodes:
             inside &= distance <= first_true(~has(marks[:, self.burn_in : -1], STEP))[:, None]
+        row = materialize(jnp.where(inside, row, NOWHERE))
+        return window.only(inside), row, jnp.where(inside, marks, 0)[:, :-1]
+
+    def _rows(self, store: Store, position: jax.Array) -> jax.Array:
+        _, row, marks = self._locate(store, position)
+        return jnp.where(has(marks, STEP), row[:, :-1], NOWHERE)
+
+    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Sequence:
+        assert isinstance(store, Tape)
+        window, row, marks = self._locate(store, position)
 
         def steps(rows: PyTree) -> PyTree:
             return jax.tree.map(lambda leaf: rearranged(lambda x: x[:, :-1], leaf), rows)
 
         # A final observation's row has no step, and holds zeros in every other column.
-        row, marks = (
-            materialize(jnp.where(inside, row, NOWHERE)),
-            steps(jnp.where(inside, marks, 0)),
-        )
         action, extras = steps(store.other.read(row))
         sequence = Sequence(
             obs=store.obs.read(row)
             if self.stack is None
-            else store.observe(window.only(inside), self.stack),
+            else store.observe(window, self.stack, self.pad),
             action=action,
             reward=steps(store.reward.read(row)),
             terminated=has(marks, TERMINATED),

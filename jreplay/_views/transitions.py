@@ -1,17 +1,19 @@
 """The view of n-step transitions."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.pytree import static
 from jreplay._base.records import Transition
 from jreplay._stores.base import Store
-from jreplay._stores.tape import TERMINATED, Cursor, Extent, Tape, has
-from jreplay._views.base import EpisodeView, check_stack
+from jreplay._stores.cursor import Cursor
+from jreplay._stores.tape import TERMINATED, Extent, Tape, has
+from jreplay._views.base import EpisodeView, check_discount, check_stack
 
 
 class Transitions(EpisodeView):
@@ -24,8 +26,10 @@ class Transitions(EpisodeView):
     Args:
         n: The steps in a window.
         gamma: The discount, from 0 to 1. May be traced.
-        stack: If set, observations come as `[B, stack, ...]`: the oldest frame first, and zeros
-            before the episode's start. Add single frames; each is stored once.
+        stack: If set, observations come as `[B, stack, ...]`: the oldest frame first. Add
+            single frames; each is stored once.
+        pad: What a stack holds before the episode's start: `"zero"`, or with `"reset"` the
+            episode's first frame, as Gymnasium's `FrameStackObservation` gives by default.
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=3, gamma=0.5, stack=2))
@@ -38,32 +42,56 @@ class Transitions(EpisodeView):
     n: int = static(default=1)
     gamma: ArrayLike = 0.99
     stack: int | None = static(default=None)
+    pad: str = static(default="zero")
 
     def _checked(self) -> Self:
         return self.replace(
             n=checks.whole_number("n", self.n),
-            gamma=checks.real_number("gamma", self.gamma, most=1, dtype=float),
-            stack=check_stack(self.stack),
+            gamma=check_discount("gamma", self.gamma),
+            **check_stack(self.stack, self.pad),
         )
+
+    def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
+        overrides = {} if gamma is None else {"gamma": check_discount("gamma", gamma)}
+        if checks.is_traced(n):
+            if n.shape != () or not jnp.issubdtype(n.dtype, jnp.integer):
+                raise TypeError(
+                    f"n must be one integer, got {n.dtype}{list(n.shape)}. Round a schedule's "
+                    "value, as in jnp.round(n).astype(int)."
+                )
+            overrides["n"] = n
+        elif n is not None:
+            if (number := checks.whole_number("n", n)) > self.n:
+                raise ValueError(
+                    f"n must be at most the view's n={self.n}, got {n}: a step waits only for so "
+                    "many more. Give Transitions the largest n that you will use."
+                )
+            overrides["n"] = np.int32(number)
+        return overrides
 
     def _extent(self) -> Extent:
         return Extent(ahead=self.n, frames=self.stack or 1)
 
-    def _read(self, store: Store, position: jax.Array, key: jax.Array) -> Transition:
+    def _read(
+        self, store: Store, position: jax.Array, key: jax.Array, n: Any = None, gamma: Any = None
+    ) -> Transition:
         assert isinstance(store, Tape)
-        return read_transition(store, store.cursor(position), self.n, self.gamma, self.stack)
+        view = self if gamma is None else self.replace(gamma=gamma)
+        return read_transition(store, store.cursor(position), view, n)
 
 
 def read_transition(
-    tape: Tape, cursor: Cursor, n: int, gamma: ArrayLike, stack: int | None
+    tape: Tape, cursor: Cursor, view: Transitions, most_steps: jax.Array | None = None
 ) -> Transition:
     """Reads the windows that start at rows `[B]`."""
-    gamma = jnp.asarray(gamma)
+    n, gamma = view.n, jnp.asarray(view.gamma)
     if n == 1:
         steps, last = cursor.valid.astype(jnp.int32), cursor
         reward, discount = tape.reward.read(cursor.flat()), gamma
     else:
         steps = tape.steps_from(cursor, n)
+        if most_steps is not None:
+            steps = jnp.minimum(steps, jnp.clip(most_steps, 1, n).astype(jnp.int32))
         last = cursor.moved(steps - 1)
         window, distance = cursor.span(0, n)
         rewards = tape.reward.read(window.only(distance < steps[:, None]).flat())
@@ -77,11 +105,11 @@ def read_transition(
     precise = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(reward))
     action, extras = tape.other.read(cursor.flat())
     return Transition(
-        obs=tape.observe(cursor, stack),
+        obs=tape.observe(cursor, view.stack, view.pad),
         action=action,
         reward=reward,
         discount=jnp.where(continues, discount, 0).astype(gamma.dtype if precise else jnp.float32),
-        next_obs=tape.observe(last.moved(1), stack),
+        next_obs=tape.observe(last.moved(1), view.stack, view.pad),
         steps=steps,
         extras=extras,
     )

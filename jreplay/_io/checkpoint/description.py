@@ -14,20 +14,24 @@ from jreplay._io.checkpoint.arrays import WHEN_FULL
 from jreplay._io.checkpoint.structure import Json, check_known
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
+from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
 from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences
 from jreplay._views.transitions import Transitions
+from jreplay._views.windows import Windows
 
 _SETTINGS: dict[str, type[Setting]] = {
     "Items": Items,
     "Transitions": Transitions,
     "Sequences": Sequences,
     "Hindsight": Hindsight,
+    "Windows": Windows,
     "Uniform": Uniform,
     "Prioritized": Prioritized,
     "Ranked": Ranked,
+    "Recent": Recent,
 }
 
 

@@ -37,7 +37,8 @@ def rebuild(saved: Json, description: Json, placement: Placement) -> dict[str, A
 
     def setting(role: str) -> Any:
         numbers = with_defaults(description[role]["type"], saved[role], static=False)
-        return rebuild_setting(description[role], {k: shared(v) for k, v in numbers.items()})
+        arrays = {name: shared(x) for name, x in numbers.items() if x is not None}
+        return rebuild_setting(description[role], arrays)
 
     def counts(name: str) -> np.ndarray:
         if name not in saved["ignored"]:  # An earlier release did not count it.
