@@ -130,8 +130,8 @@ class Shard(Saved):
         """Raises the maximum, and replaces NaN and infinity with the default before that step."""
         finite = jnp.isfinite(priority)
         accepted = jnp.where(written.admitted & finite, priority, 0)
-        default, largest = running_max(self.max_priority, jnp.max(accepted, axis=1))
-        shard = self.replace(max_priority=self.peers.max(largest))
+        default, largest = running_max(self.max_priority, self.peers.max(jnp.max(accepted, axis=1)))
+        shard = self.replace(max_priority=largest)
         shard = shard.counted(nonfinite_priorities=count(written.admitted & ~finite))
         return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 

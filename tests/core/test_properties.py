@@ -57,7 +57,7 @@ def shared_scenario(rng, layout, view, sampler):
     """
     shapes = rng_named(f"{layout} {view} {sampler}")
     # The test of resize needs room to shrink.
-    spare = pick(shapes, 9, 11, 30) if (view, sampler) in SOME_PAIRS else None
+    spare = pick(shapes, 9, 11, 30) if (view, sampler) in SOME_PAIRS or view == "windows" else None
     scenario, least = random_scenario(shapes, view, sampler, spare)
     scenario.rng = rng
     return scenario, least, pick(shapes, 2, 5, 13)
@@ -76,7 +76,12 @@ def scan(scenario, rounds):
     return jax.lax.scan(scenario.play_round, scenario.start(), rounds)
 
 
-@cases("view, sampler", cpu=PAIRS, gpu=PAIRS, quick_on_gpu=[*FEW_PAIRS, ("hindsight", "uniform")])
+@cases(
+    "view, sampler",
+    cpu=[*PAIRS, ("windows", "ranked")],
+    gpu=PAIRS,
+    quick_on_gpu=[*FEW_PAIRS, ("hindsight", "uniform")],
+)
 def test_random_programs_verb_by_verb(rng, layout, view, sampler):
     scenario, _, burst = shared_scenario(rng, layout, view, sampler)
     check_loop(scenario, scenario.play_round, scenario.rounds(40, burst))
@@ -125,7 +130,7 @@ def write_some(scenario, buffer, reference, burst=4):
     return jreplay.extend(buffer, as_item(steps, scenario.view), mask=masks, priority=priorities)
 
 
-@cases("view, sampler", cpu=SOME_PAIRS, gpu=FEW_PAIRS)
+@cases("view, sampler", cpu=[*SOME_PAIRS, ("windows", "ranked")], gpu=FEW_PAIRS)
 @pytest.mark.long_in_other_layouts
 def test_resize(rng, layout, view, sampler):
     scenario, least, burst = shared_scenario(rng, layout, view, sampler)
@@ -150,7 +155,7 @@ def test_with_sampler_keeps_raw_priorities_and_ids(rng, layout, view):
     scenario, _ = random_scenario(rng, view, "uniform", spare=9)
     buffer, reference = scenario.buffer(), scenario.reference()
     look = jax.jit(scenario.look)
-    for turn, kind in enumerate(["prioritized", "ranked", "uniform", "prioritized"]):
+    for turn, kind in enumerate(["prioritized", "ranked", "uniform", "max_stored"]):
         buffer = write_some(scenario, buffer, reference, burst=7)
         seen = look(buffer, turn)
         uids, errors = check(reference, seen), scenario.priorities(BATCH)

@@ -20,13 +20,14 @@ class Place:
     number: int = 0
     slot: int | None = None
     priority: float = 1.0
+    serial: int = 0
 
 
 class Reference:
     def __init__(self, capacity, streams, view, sampler, reject=False):
         self.slots = math.ceil(capacity / streams)
         self.view, self.sampler, self.reject = view, sampler, reject
-        self.episodic = not isinstance(view, jreplay.Items)
+        self.episodic = not isinstance(view, jreplay.Items | jreplay.Windows)
         self.streams = range(streams)
         self.stale = self.nonfinite = self.rejected = 0
         self.clear()
@@ -35,22 +36,31 @@ class Reference:
         self.places = [[] for _ in self.streams]
         self.open = [False for _ in self.streams]
         self.entries = [0 for _ in self.streams]
+        self.written = [0 for _ in self.streams]
+        self.taken = [0 for _ in self.streams]
         self.max_priority = 1.0
 
     @property
     def weighted(self):
-        return not isinstance(self.sampler, jreplay.Uniform)
+        return isinstance(self.sampler, jreplay.Prioritized | jreplay.Ranked)
+
+    def default_priority(self):
+        if getattr(self.sampler, "initial", None) != "max_stored":
+            return self.max_priority
+        return max((self.places[s][i].priority for s, i in self.drawable().values()), default=1.0)
 
     # Writing
 
     def add(self, steps, mask, priorities=None):
-        default = self.max_priority
+        default = self.default_priority()
         for s in self.streams:
             place = self._append(s, steps[s]) if mask[s] else None
             if place is None or place.time % getattr(self.view, "stride", 1):
                 continue
             place.slot = self.entries[s] % self.slots
             self.entries[s] += 1
+            self.written[s] += 1
+            place.serial = self.written[s]
             place.priority = default
             if priorities is not None and self.weighted:
                 if math.isfinite(priorities[s]):
@@ -65,7 +75,8 @@ class Reference:
             if self.reject and len(places) == self.slots:
                 self.rejected += 1
                 return None
-            place = Place(step=step)
+            place = Place(step=dict(step), time=self.taken[s])
+            self.taken[s] += 1
             places.append(place)
         else:
             if not self.open[s]:
@@ -102,6 +113,17 @@ class Reference:
             self.places[s][i].priority = priority
             self.max_priority = max(self.max_priority, priority)
 
+    def rewrite(self, uids, values, mask):
+        """Takes a mask and values `[B, T]`, where T is 1 unless the view reads windows."""
+        drawable = self.drawable()
+        for row, uid in enumerate(uids):
+            if uid not in drawable:
+                self.stale += bool(uid and any(mask[row]))
+                continue
+            for t, step in enumerate(self.window(*drawable[uid])):
+                if step is not None and mask[row][t]:
+                    step.update({name: column[row][t] for name, column in values.items()})
+
     def pop(self, count):
         rows = []
         for places in self.places:
@@ -127,6 +149,16 @@ class Reference:
 
     # Reading
 
+    def age(self, s, i):
+        return self.written[s] - self.places[s][i].serial
+
+    def window(self, s, i):
+        """The steps that a row shows, with None for padding."""
+        places = self.places[s]
+        if isinstance(self.view, jreplay.Sequences):
+            return [None if j is None else places[j].step for j in self._rows(places, i)[:-1]]
+        return [place.step for place in places[i : i + getattr(self.view, "length", 1)]]
+
     def drawable(self):
         """Maps each drawable uid to its stream and its index in that stream's list."""
         return {
@@ -148,7 +180,7 @@ class Reference:
 
     def _has_future(self, s, i):
         if not self.episodic:
-            return True
+            return i + getattr(self.view, "length", 1) <= len(self.places[s])
         places = self.places[s]
         needed = getattr(self.view, "n", None) or getattr(self.view, "length", 1)
         if getattr(self.view, "cross_episodes", False):
@@ -166,19 +198,22 @@ class Reference:
         stack = getattr(self.view, "stack", None)
         if stack is None:
             return 0.0 if i is None else places[i].obs
-        return [
-            places[i - back].obs if i is not None and back <= places[i].time else 0.0
-            for back in reversed(range(stack))
-        ]
+        if i is None:
+            return [0.0] * stack
+        frames = [place.obs for place in places[i - min(stack - 1, places[i].time) : i + 1]]
+        return [frames[0] if self.view.pad == "reset" else 0.0] * (stack - len(frames)) + frames
 
-    def read(self, s, i):
+    def read(self, s, i, n=None, gamma=None):
         """The fields that the view gives for this place."""
         places = self.places[s]
+        if isinstance(self.view, jreplay.Windows):
+            return {name: [step[name] for step in self.window(s, i)] for name in places[i].step}
         if not self.episodic:
             return places[i].step
         if isinstance(self.view, jreplay.Sequences):
             return self._sequence(places, i)
-        steps, gamma = self._steps(places, i, getattr(self.view, "n", 1)), self.view.gamma
+        steps = self._steps(places, i, n or getattr(self.view, "n", 1))
+        gamma = self.view.gamma if gamma is None else gamma
         return {
             "obs": self._obs(places, i),
             "action": steps[0]["uid"],
@@ -194,11 +229,14 @@ class Reference:
         number = len(self._steps(self.places[s], i, self.view.horizon))
         return [self.places[s][i + k + 1].obs for k in range(number)]
 
-    def _sequence(self, places, i):
+    def _rows(self, places, i):
         view = self.view
         ahead = view.length if view.cross_episodes else len(self._steps(places, i, view.length))
         inside = range(self._window_start(places, i), i + ahead + 1)
-        rows = [j if j in inside else None for j in range(i - view.burn_in, i + view.length + 1)]
+        return [j if j in inside else None for j in range(i - view.burn_in, i + view.length + 1)]
+
+    def _sequence(self, places, i):
+        rows = self._rows(places, i)
         steps = [None if j is None else places[j].step for j in rows[:-1]]
         names = {"action": "uid"}
         return {
@@ -232,14 +270,16 @@ class Reference:
             keys = {uid: (-place.priority, place.slot, s) for uid, (s, place) in places.items()}
             ranking = sorted(keys, key=keys.get)
             mass = {uid: rank**-sampler.alpha for rank, uid in enumerate(ranking, 1)}
+        elif isinstance(sampler, jreplay.Recent):
+            mass = {uid: 0.5 ** (self.age(*at) / sampler.half_life) for uid, at in drawable.items()}
         else:
             mass = dict.fromkeys(places, 1.0)
         total = sum(mass.values())
         return {uid: m / total if total else 0.0 for uid, m in mass.items()}
 
     def weights(self, uids, law):
-        if not self.weighted:
+        if isinstance(self.sampler, jreplay.Uniform):
             return [1.0] * len(uids)
         raw = {uid: (len(law) * p) ** -self.sampler.beta for uid, p in law.items() if p}
         among = {"batch": [raw[uid] for uid in uids], "buffer": raw.values(), "none": [1.0]}
-        return [raw[uid] / max(among[self.sampler.normalize]) for uid in uids]
+        return [raw[uid] / max(among[getattr(self.sampler, "normalize", "batch")]) for uid in uids]

@@ -13,7 +13,7 @@ FIELDS = ("obs", "reward", "next_obs", "terminated", "truncated", "extras")
 
 
 def as_item(columns, view):
-    if isinstance(view, jreplay.Items):
+    if isinstance(view, jreplay.Items | jreplay.Windows):
         return columns
     return jreplay.Step(action=columns["uid"], **{name: columns[name] for name in FIELDS})
 
@@ -21,6 +21,8 @@ def as_item(columns, view):
 def uids_of(data, view):
     if isinstance(view, jreplay.Items):
         return data["uid"]
+    if isinstance(view, jreplay.Windows):
+        return data["uid"][0] if view.time_major else data["uid"][:, 0]
     if isinstance(view, jreplay.Sequences):
         return data.action[view.burn_in] if view.time_major else data.action[:, view.burn_in]
     return data.action
@@ -34,7 +36,7 @@ class Scenario:
         self.view, self.sampler, self.capacity, self.streams = view, sampler, capacity, streams
         self.reject, self.uid = reject, 0
 
-    def buffer(self):
+    def buffer(self, sharding=None):
         example = jax.tree.map(lambda x: x[(0,) * x.ndim], self.steps())
         return jreplay.init(
             as_item(example, self.view),
@@ -43,6 +45,7 @@ class Scenario:
             view=self.view,
             sampler=self.sampler,
             when_full=jreplay.Reject() if self.reject else jreplay.Overwrite(),
+            sharding=sharding,
         )
 
     def reference(self):
@@ -73,6 +76,21 @@ class Scenario:
         special = self.rng.choice([0.0, 1.0, -1.0, 2.0, 2.0, np.nan, np.inf, -np.inf], shape)
         spread = self.rng.normal(size=shape) * 3
         return np.asarray(np.where(self.rng.random(shape) < 0.4, special, spread), np.float32)
+
+    def rewriting(self):
+        """Returns values and a mask for `rewrite`, and then the same for the reference."""
+        view = self.view
+        window = (getattr(view, "burn_in", 0) + view.length,) if hasattr(view, "length") else ()
+        shape = (BATCH, *window)
+        values = {
+            "reward": self.rng.normal(size=shape).astype(np.float32),
+            "extras": self.rng.integers(1, 1000, shape, np.int32),
+        }
+        mask = self.rng.random(shape) < self.rng.choice([0.1, 0.5, 1.0])
+        plain = jax.tree.map(lambda x: x.reshape(BATCH, -1).tolist(), (values, mask))
+        if getattr(view, "time_major", False):
+            return jax.tree.map(np.transpose, (values, mask)), plain
+        return (values, mask), plain
 
     def rounds(self, number, burst):
         """The input of so many calls of `play_round`, stacked."""
@@ -158,19 +176,23 @@ def extend_to(reference, columns, masks, priorities):
 
 def check(reference, seen):
     """Asserts that the buffer showed what the reference holds. Returns the uids drawn."""
+    check_counts(reference, seen)
+    return check_batch(reference, seen["batch"])
+
+
+def check_counts(reference, seen):
     seen = jax.device_get(seen)
     stats = seen["stats"]
     assert seen["size"] == stats.size == len(reference.drawable())
     assert np.ravel(seen["space"]).tolist() == reference.space()
     assert seen["is_full"] == (not any(reference.space()))
-    assert stats.max_priority == reference.max_priority
+    assert stats.max_priority == reference.default_priority()
     assert stats.stale_ids == reference.stale
     assert stats.nonfinite_priorities == reference.nonfinite
     assert stats.rejected == reference.rejected
-    return check_batch(reference, seen["batch"])
 
 
-def check_batch(reference, batch):
+def check_batch(reference, batch, **overrides):
     """Asserts that the reference could have given this batch. Returns the uids drawn."""
     batch, view = jax.device_get(batch), reference.view
     drawable = reference.drawable()
@@ -181,32 +203,65 @@ def check_batch(reference, batch):
         rows = min(rows, len(drawable))
         assert len(set(uids[:rows])) == rows
     assert batch.valid.tolist() == [True] * rows + [False] * (len(uids) - rows)
-    data = batch.data if isinstance(batch.data, dict) else vars(batch.data)
-    if getattr(view, "time_major", False):
-        data = {name: np.swapaxes(leaf, 0, 1) for name, leaf in data.items()}
-    for leaf in (*data.values(), batch.weight, batch.probability):
-        assert not leaf[rows:].any()
+    check_rows(reference, batch, uids.tolist(), **overrides)
     if rows:
-        _check_rows(reference, drawable, law, batch, data, uids[:rows].tolist())
+        _check_law(reference, law, batch, uids[:rows].tolist())
     return uids.tolist()
 
 
-def _check_rows(reference, drawable, law, batch, data, uids):
+def check_rows(reference, batch, uids, **overrides):
+    """Asserts that the batch shows the entries of these uids, and zeros for any that is gone."""
+    batch, drawable = jax.device_get(batch), reference.drawable()
+    valid = np.array([uid in drawable for uid in uids])
+    assert batch.valid.tolist() == valid.tolist()
+    data = batch.data if isinstance(batch.data, dict) else vars(batch.data)
+    if getattr(reference.view, "time_major", False):
+        data = {name: np.swapaxes(leaf, 0, 1) for name, leaf in data.items()}
+    for leaf in (*data.values(), batch.weight, batch.probability, batch.id, batch.stream):
+        assert not leaf[~valid].any()
+    if not (uids := [uid for uid in uids if uid in drawable]):
+        return
+    data = {name: leaf[valid] for name, leaf in data.items()}
+    assert batch.stream[valid].tolist() == [drawable[uid][0] for uid in uids]
+    read = {uid: reference.read(*drawable[uid], **overrides) for uid in set(uids)}
+    for name in read[uids[0]]:
+        tolerance = 1e-5 if name in ("reward", "discount") else 0
+        wanted = [read[uid][name] for uid in uids]
+        if not np.array_equal(data[name], wanted):  # This is much quicker.
+            np.testing.assert_allclose(data[name], wanted, 0, tolerance, err_msg=name)
+    if isinstance(reference.view, jreplay.Hindsight):
+        for uid, obs, steps in zip(uids, data["future_obs"], data["future_steps"], strict=True):
+            assert steps >= 1 and reference.futures(*drawable[uid])[steps - 1] == obs
+
+
+def check_entries(reference, entries, uids):
+    """Asserts that the rows describe the entries of these uids, and zeros for any that is gone."""
+    entries, drawable = jax.device_get(entries), reference.drawable()
+
+    def row(s, i):
+        return True, s, reference.age(s, i), reference.places[s][i].priority
+
+    columns = entries.valid, entries.stream, entries.age, entries.priority
+    expected = [row(*drawable[uid]) if uid in drawable else (False, 0, 0, 0) for uid in uids]
+    assert list(zip(*(x.tolist() for x in columns), strict=True)) == expected
+    assert not entries.id[~entries.valid].any()
+
+
+def check_all_entries(reference, entries, batch):
+    """Takes `entries(buffer)`, and what `read` gave for all its ids. Returns their uids."""
+    uids = uids_of(jax.device_get(batch.data), reference.view).tolist()
+    assert len(uids) == reference.slots * len(reference.streams)
+    assert sorted(filter(None, uids)) == sorted(reference.drawable())
+    check_entries(reference, entries, uids)
+    check_rows(reference, batch, uids)
+    return uids
+
+
+def _check_law(reference, law, batch, uids):
     rows = len(uids)
     assert all(law.get(uid, 0) > 0 for uid in uids)
-    assert batch.stream[:rows].tolist() == [drawable[uid][0] for uid in uids]
     np.testing.assert_allclose(batch.probability[:rows], [law[uid] for uid in uids], rtol=1e-4)
     np.testing.assert_allclose(batch.weight[:rows], reference.weights(uids, law), rtol=1e-4)
-    read = {uid: reference.read(*drawable[uid]) for uid in set(uids)}
-    expected = [read[uid] for uid in uids]
-    for name in expected[0]:
-        tolerance = 1e-5 if name in ("reward", "discount") else 0
-        wanted = [row[name] for row in expected]
-        if not np.array_equal(data[name][:rows], wanted):  # This is much quicker.
-            np.testing.assert_allclose(data[name][:rows], wanted, 0, tolerance, err_msg=name)
-    if isinstance(reference.view, jreplay.Hindsight):
-        for uid, obs, steps in zip(uids, data["future_obs"], data["future_steps"], strict=False):
-            assert steps >= 1 and reference.futures(*drawable[uid])[steps - 1] == obs
     if getattr(reference.sampler, "stratified", False):
         for uid, chance in law.items():  # A position spans whole strata but for its two ends.
             assert abs(uids.count(uid) - chance * rows) < 2.01

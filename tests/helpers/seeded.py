@@ -24,9 +24,13 @@ def pick(rng, *options):
 def random_view(rng, kind):
     """Returns a view and the places that a stream needs for it."""
     stack, gamma = pick(rng, None, None, 1, 2, 4), pick(rng, 0.0, 0.5, 0.9, 1.0)
+    pad = "reset" if stack == 4 else "zero"
+    if kind == "windows":
+        length, stride = pick(rng, 1, 2, 3, 5), pick(rng, 1, 1, 2, 3, 7)
+        return jreplay.Windows(length, stride=stride, time_major=pick(rng, False, True)), length
     if kind == "transitions":
         n = pick(rng, 1, 2, 3, 5)
-        return jreplay.Transitions(n=n, gamma=gamma, stack=stack), n + (stack or 1)
+        return jreplay.Transitions(n=n, gamma=gamma, stack=stack, pad=pad), n + (stack or 1)
     if kind == "sequences":
         length, burn_in = pick(rng, 1, 2, 4, 5), pick(rng, 0, 1, 3)
         view = jreplay.Sequences(
@@ -35,6 +39,7 @@ def random_view(rng, kind):
             stride=pick(rng, 1, 2, 3, 7),
             cross_episodes=pick(rng, False, True),
             stack=stack,
+            pad=pad,
             time_major=pick(rng, False, True),
         )
         return view, length + burn_in + (stack or 1)
@@ -47,6 +52,8 @@ def random_view(rng, kind):
 def random_sampler(rng, kind):
     if kind in ("uniform", "distinct"):
         return jreplay.Uniform(replace=kind == "uniform")
+    if kind == "recent":
+        return jreplay.Recent(pick(rng, 0.5, 3, 1e9), beta=pick(rng, 0.0, 0.4, 1.0))
     options = {
         "alpha": pick(rng, 0.0, 0.6, 1.0, 1.0),
         "beta": pick(rng, 0.4, 1.0),
@@ -55,7 +62,8 @@ def random_sampler(rng, kind):
     }
     if kind == "ranked":
         return jreplay.Ranked(**options)
-    return jreplay.Prioritized(eps=pick(rng, 0.0, 0.01), **options)
+    initial = "max_stored" if kind == "max_stored" else "max_ever"
+    return jreplay.Prioritized(eps=pick(rng, 0.0, 0.01), initial=initial, **options)
 
 
 def random_scenario(rng, view_kind, sampler_kind, spare=None, reject=False):

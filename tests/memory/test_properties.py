@@ -11,7 +11,16 @@ import pytest
 import jreplay
 from jreplay import Memory
 from jreplay._memory import shell, staging
-from tests.helpers.scenario import BATCH, add_to, as_item, check_batch, check_contents, extend_to
+from tests.helpers.scenario import (
+    BATCH,
+    add_to,
+    as_item,
+    check_batch,
+    check_contents,
+    check_entries,
+    check_rows,
+    extend_to,
+)
 from tests.helpers.seeded import pick, random_sampler, random_scenario
 
 # The scenario's observations do not join up, to show which of them a buffer keeps.
@@ -87,6 +96,18 @@ class Twins:
             self.memory.update(id, errors if how == "plain" else jax.device_put(errors))
         self.reference.update(uids.tolist(), errors.tolist())
 
+    def rewrite(self):
+        if self.batches:
+            (id, uids), ((values, mask), plain) = self.batches[-1], self.scenario.rewriting()
+            self.memory.rewrite(id, self.somewhere(values), mask=mask)
+            self.reference.rewrite(uids.tolist(), *plain)
+
+    def read(self):
+        if self.batches:
+            id, uids = pick(self.rng, *self.batches)
+            check_rows(self.reference, self.memory.read(id), uids.tolist())
+            check_entries(self.reference, self.memory.entries(id), uids.tolist())
+
     def cycles(self):
         """The usual loop, which gets a program of its own."""
         for _ in range(3):
@@ -126,7 +147,7 @@ class Twins:
     def ask(self):
         stats, reference = jax.device_get(self.memory.stats()), self.reference
         assert stats.size == len(reference.drawable())
-        assert stats.max_priority == reference.max_priority
+        assert stats.max_priority == reference.default_priority()
         assert (stats.stale_ids, stats.rejected) == (reference.stale, reference.rejected)
         assert stats.nonfinite_priorities == reference.nonfinite
         assert self.grows or np.ravel(self.memory.space()).tolist() == reference.space()
@@ -147,7 +168,7 @@ class Twins:
 
     def play(self, turns, rare):
         usual = {"add": 8, "extend": 2, "sample": 4, "update": 4, "cycles": 2, "ask": 1, "clone": 1}
-        weights = usual | {"truncate": 1, "pop": 1, "clear": 0.2}
+        weights = usual | {"truncate": 1, "pop": 1, "clear": 0.2, "rewrite": 1, "read": 1}
         names, chances = list(weights), np.array(list(weights.values())) / sum(weights.values())
         for turn in range(1, turns):
             # Each of the rare ones makes programs compile anew, so they come at fixed turns.
@@ -184,6 +205,8 @@ def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
         ("cpu", "transitions", "prioritized", {"grows": True}),
         ("gpu", "sequences", "ranked", {}),
         ("cpu", "hindsight", "distinct", {}),
+        ("cpu", "windows", "max_stored", {}),
+        ("gpu", "windows", "recent", {"grows": True}),
     ],
     indirect=["layout"],
 )

@@ -5,19 +5,17 @@ import math
 import numpy as np
 import pytest
 
-import jreplay
 from jreplay._memory import tally
 from tests.helpers.scenario import extend_to
 from tests.helpers.seeded import pick, random_scenario
 
 
-@pytest.mark.parametrize("kind", ["items", "transitions", "sequences", "hindsight"])
+@pytest.mark.parametrize("kind", ["items", "transitions", "sequences", "hindsight", "windows"])
 def test_the_tally_follows_random_writes(rng, kind):
-    for _ in range(100 if kind == "sequences" else 15):
+    for _ in range(100 if kind in ("sequences", "windows") else 15):
         scenario, _ = random_scenario(rng, kind, "uniform", spare=pick(rng, 0, 1, 3, 12))
         reference, streams = scenario.reference(), math.prod(scenario.streams)
-        extent = None if isinstance(scenario.view, jreplay.Items) else scenario.view._extent()
-        counted = tally.of_nothing(extent, reference.slots, streams)
+        counted = tally.of_nothing(scenario.view, reference.slots, streams)
         for _ in range(40):
             length = pick(rng, 1, 1, 1, 2, 9)
             steps, mask = scenario.steps(length), scenario.mask(length, rates=(0.5, 1, 1))
