@@ -5,6 +5,7 @@ unique positive `uid`, by which the tests recognise what was drawn.
 """
 
 import dataclasses
+import itertools
 import math
 
 import jreplay
@@ -146,6 +147,54 @@ class Reference:
             self.entries[s] = len(entries)
             del places[:-slots]
         self.slots = slots
+
+    def restream(self, capacity, streams):
+        """`resize` with another number of streams."""
+        self.truncate([True] * len(self.streams))
+        default, max_priority = self.default_priority(), self.max_priority
+        for places in self.places:
+            for i, place in enumerate(places):
+                if place.slot is not None and not self._has_past(places, i):
+                    place.slot, place.priority = None, default
+        self.slots = math.ceil(capacity / streams)
+        hands = self._deal_episodes(streams) if self.episodic else self._deal_items(streams)
+        self.streams = range(streams)
+        self.clear()
+        self.places, self.max_priority = hands, max_priority
+        for s, places in enumerate(hands):
+            is_headless = self.episodic and places and places[0].time > 0
+            for number, place in enumerate(places):
+                place.number, place.slot = number + 10**6 * bool(is_headless), None
+                if place.step is not None and place.time % getattr(self.view, "stride", 1) == 0:
+                    place.slot = self.entries[s] % self.slots
+                    place.serial = self.entries[s] = self.written[s] = self.entries[s] + 1
+
+    def _deal_items(self, streams):
+        aged = [(i - len(x), s, x[i]) for s, x in enumerate(self.places) for i in range(len(x))]
+        newest = [place for *_, place in sorted(aged)][-streams * self.slots :]
+        return [newest[s::streams] for s in range(streams)]
+
+    def _deal_episodes(self, streams):
+        view, episodes = self.view, []
+        shows_starts = isinstance(view, jreplay.Sequences) or (getattr(view, "stack", 1) or 1) > 1
+        for s, places in enumerate(self.places):
+            ends = [i + 1 for i, place in enumerate(places) if place.step is None]
+            for start, end in itertools.pairwise([0, *ends]):
+                episode = places[start:end]
+                for time, place in enumerate([] if shows_starts else episode):
+                    place.time = time
+                is_headless = episode[0].time > 0
+                if len(episode) > 1 and (
+                    not is_headless or any(x.slot is not None for x in episode)
+                ):
+                    episodes.append((is_headless, len(places) - end, -s, episode))
+        hands = [[] for _ in range(streams)]
+        for *_, episode in sorted(episodes):
+            has_room = [x for x in hands if len(x) + 2 <= self.slots and not (x and x[0].time)]
+            if has_room:
+                hand = min(has_room, key=len)
+                hand[:0] = episode[len(hand) - self.slots :]
+        return hands
 
     # Reading
 

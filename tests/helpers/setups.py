@@ -42,6 +42,8 @@ SETUPS = {
         "sampler": jreplay.Prioritized(stratified=False, normalize="none"),
     },
     "hindsight": {"view": jreplay.Hindsight(2)},
+    "windows": {"view": jreplay.Windows(2), "sampler": jreplay.Prioritized(initial="max_stored")},
+    "recent": {"view": jreplay.Hindsight(2, future_discount=0.5), "sampler": jreplay.Recent(3)},
 }
 
 
@@ -65,6 +67,10 @@ def every_verb(options, key):
     buffer = jreplay.truncate(jreplay.add(buffer, steps(1.0, 2)), mask=mask[0])
     batch = jreplay.sample(buffer, key, 4, beta=jnp.float16(0.5))
     buffer = jreplay.update(buffer, batch.id, jnp.arange(4))
+    data = jreplay.read(buffer, jreplay.entries(buffer, batch.id).id, key=key).data
+    buffer = jreplay.rewrite(buffer, batch.id, {"action": data.action}, mask=batch.valid)
+    mixed = jreplay.sample_mixed((buffer, buffer), key, (4, 4), beta=jnp.float16(0.5))
+    buffer, _ = jreplay.update_mixed((buffer, buffer), mixed.id, mixed.weight)
     buffer = jreplay.with_sampler(jreplay.resize(buffer, 16), jreplay.Prioritized())
     if "view" not in options and not isinstance(options.get("when_full"), jreplay.Reservoir):
         buffer, _ = jreplay.pop(buffer, 1)

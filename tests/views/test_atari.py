@@ -20,8 +20,13 @@ optimized_sample = jax.jit(
 )
 
 
+@pytest.fixture(scope="module", params=["zero", "reset"])
+def pad(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def game():
+def game(pad):
     """Random play as `Step`s `[STEPS, ...]` of Gymnasium's stacks. `extras` numbers them from 1."""
     gymnasium = pytest.importorskip("gymnasium")
     gymnasium.register_envs(pytest.importorskip("ale_py"))
@@ -30,7 +35,7 @@ def game():
     pixels = np.ix_(*(np.linspace(0, n - 1, 84).astype(int) for n in env.observation_space.shape))
     space = gymnasium.spaces.Box(0, 255, FRAME.shape, FRAME.dtype)
     env = gymnasium.wrappers.TransformObservation(env, lambda screen: screen[pixels], space)
-    env = gymnasium.wrappers.FrameStackObservation(env, STACK, padding_type="zero")
+    env = gymnasium.wrappers.FrameStackObservation(env, STACK, padding_type=pad)
     steps, (obs, _) = [], env.reset(seed=0)
     for number, action in enumerate(np.random.default_rng(0).integers(4, size=STEPS), 1):
         next_obs, reward, terminated, truncated, _ = env.step(action)
@@ -74,9 +79,9 @@ def episode_of(game):
     return np.cumsum(ends) - ends
 
 
-def test_transitions_hold_the_stacks_of_gymnasium(game):
+def test_transitions_hold_the_stacks_of_gymnasium(game, pad):
     episode, seen = episode_of(game), []
-    for row in every_row(game, jreplay.Transitions(n=3, gamma=0.5, stack=STACK)):
+    for row in every_row(game, jreplay.Transitions(n=3, gamma=0.5, stack=STACK, pad=pad)):
         at = row.extras - 1
         window = [t for t in range(at, at + 3) if episode[t] == episode[at]]
         assert same_pixels(row.obs, game.obs[at])
@@ -91,8 +96,10 @@ def test_transitions_hold_the_stacks_of_gymnasium(game):
 
 
 @pytest.mark.parametrize("cross_episodes", [False, True])
-def test_sequences_hold_the_stacks_of_gymnasium(game, cross_episodes):
-    view = jreplay.Sequences(6, burn_in=2, stride=5, stack=STACK, cross_episodes=cross_episodes)
+def test_sequences_hold_the_stacks_of_gymnasium(game, pad, cross_episodes):
+    view = jreplay.Sequences(
+        6, burn_in=2, stride=5, stack=STACK, cross_episodes=cross_episodes, pad=pad
+    )
     episode, seen, crossings = episode_of(game), set(), 0
     for row in every_row(game, view):
         where, at = np.flatnonzero(row.mask), row.extras[row.mask] - 1
