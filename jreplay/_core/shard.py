@@ -218,9 +218,12 @@ class Shard(Saved):
         return materialize(self.store.position_of(self._prefix(id), id[:, 1]))
 
     def own(self, id: jax.Array) -> jax.Array:
-        """Blanks the ids of other shards, so that `update` does not count them as stale."""
-        prefix = self._prefix(id)[:, None]
-        return jnp.where((prefix >= 0) & (prefix < self.store.id_prefixes), id, 0)
+        """Blanks the ids of other shards, so that only one shard counts a stale id.
+
+        An id from before a resize to fewer streams may lie beyond all shards. The last one gets it.
+        """
+        prefix, is_last = self._prefix(id)[:, None], self.peers.index() == self.peers.count - 1
+        return jnp.where((prefix >= 0) & (is_last | (prefix < self.store.id_prefixes)), id, 0)
 
     def _identify(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The ids and the streams that users see, with zeros for `NOWHERE`."""

@@ -83,7 +83,10 @@ class Prioritized(WeightedSampler):
         def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
             raw = take(priority, position)
             if isinstance(index, MassesAndMaxima):
-                negated = -raw if ready is None else jnp.where(ready, -raw, jnp.inf)
+                # The root is never NaN. Asking makes this write wait until the last one has read
+                # the tree. Otherwise XLA would copy it.
+                counts = ~jnp.isnan(index.negated.root) & (True if ready is None else ready)
+                negated = jnp.where(counts, -raw, jnp.inf)
                 index = index.replace(negated=index.negated.set(position, negated))
             base = raw + self.eps
             drawn = base > 0 if ready is None else ready & (base > 0)
