@@ -76,6 +76,28 @@ def test_a_scan_of_cycles_works_in_place(platform, view, sampler):
     assert sampler == "ranked" or temporaries < 1
 
 
+@pytest.mark.parametrize(
+    "sampler",
+    [jreplay.Prioritized(initial="max_stored"), jreplay.Recent(1000)],
+    ids=["max_stored", "recent"],
+)
+@pytest.mark.parametrize("view", [jreplay.Windows(4), VIEWS["sequences"]], ids=["windows", "tape"])
+def test_reading_and_rewriting_work_in_place(platform, view, sampler):
+    def refresh(buffer, inputs):
+        buffer = jreplay.add(buffer, inputs[0])
+        id = jreplay.sample(buffer, inputs[1], BATCH).id
+        reward = jnp.tanh(jreplay.read(buffer, id).data.reward)
+        buffer = jreplay.rewrite(buffer, id, {"reward": reward})
+        return jreplay.update(buffer, id, reward.sum(1) + jreplay.entries(buffer, id).age), None
+
+    def arguments():
+        keys = jax.random.split(jax.random.key(0), 3)
+        return empty(platform, view, sampler), (steps(3, STREAMS), keys)
+
+    message, temporaries = check(platform, lambda *args: lax.scan(refresh, *args), arguments)
+    assert not message and temporaries < 1
+
+
 @pytest.mark.parametrize("view", ["items", "transitions"])
 def test_the_cycle_of_a_memory_works_in_place(platform, view):
     """It updates before it adds, in one program, which XLA could take as a reason to copy."""
