@@ -27,6 +27,9 @@ _FORMAT = "jreplay checkpoint"
 _DRAFT = MANIFEST + ".new"
 _DATA = re.compile(r"jreplay-data-[0-9a-f]{8}")
 _FROM_THE_SYSTEM = ("lost+found", ".DS_Store")
+# A `Path` keeps one slash of "gs://". A single letter before the colon is a drive of Windows.
+_URL = re.compile(r"[a-z][a-z0-9+]+:([/\\]|$)", re.IGNORECASE)
+_OBJECT_STORES = ("gs", "s3", "az", "hf")
 
 
 def check_path(path: Any, *, to_write: bool) -> Path:
@@ -36,11 +39,12 @@ def check_path(path: Any, *, to_write: bool) -> Path:
             f"path must be a str or a Path, got a {type(path).__name__}. It is the first argument."
         )
     text = os.fsdecode(path)
-    if not text or re.match(r"[a-z][a-z0-9+]+://", text):
+    if not text or _URL.match(text):
         raise ValueError(
             f"path must name a folder on a local or mounted file system, got {text!r}."
         )
     root = Path(text).expanduser().resolve()
+    _check_local(root, to_write)
     # Orbax turns a backslash into a slash, and finds what it wrote with an unescaped glob.
     for character in "\\[" if to_write else "\\":
         if character in root.as_posix():
@@ -49,6 +53,20 @@ def check_path(path: Any, *, to_write: bool) -> Path:
                 f"{root}. Rename that folder or choose another."
             )
     return root
+
+
+def _check_local(root: Path, to_write: bool) -> None:
+    for store in _OBJECT_STORES:
+        if root.parts[:2] == ("/", store):
+            raise ValueError(
+                f"path must not be under /{store}/, which Orbax takes for {store}://, but it leads "
+                f"to {root}. Choose another folder, or mount this one elsewhere."
+            )
+        if to_write and f"{store}:" in root.parts:
+            raise ValueError(
+                f"path must name a folder on a local or mounted file system, but {root} has the "
+                f"remains of {store}:// in it. Mount the bucket, and pass the path of the mount."
+            )
 
 
 def damaged(root: Path, cause: str) -> ValueError:
