@@ -173,7 +173,7 @@ class Stats(Node):
         max_priority: `float32[]`, the priority that a new item gets by default.
         stale_ids: `int32[]`, rows of `update` or `rewrite` ignored because their item had left.
         nonfinite_priorities: `int32[]`, NaN or infinite priorities ignored.
-        misfits: `int32[]`, traced integers that did not fit their field and were cast.
+        misfits: `int32[]`, traced numbers that did not fit their field and were cast.
         rejected: `int32[]`, items that a full `Reject` buffer refused.
 
     Examples:

@@ -70,6 +70,62 @@ def _range(dtype: Any) -> tuple[int, int]:
     return (0, 1) if dtype == np.bool_ else (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
 
 
+@functools.cache
+def _largest(dtype: Any) -> np.longdouble:
+    """The largest finite magnitude of a number, or of each part of a complex one."""
+    if _kind(dtype) in (0, 1):
+        return np.longdouble(max(map(abs, _range(dtype))))
+    info = np.finfo(dtype) if dtype.type in _WIDEST else jnp.finfo(dtype)
+    return np.longdouble(info.max)
+
+
+@functools.cache
+def _keeps(dtype: Any, number: float) -> bool:
+    """Whether a float dtype has this infinity, NaN or zero. Some of 8 bits and fewer do not."""
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(np.float32(number).astype(dtype).item(), number, equal_nan=True)
+
+
+@functools.cache
+def _overflow_above(dtype: Any, wide: Any) -> Any:
+    """The largest number of the dtype `wide` that rounds to a finite one of `dtype`."""
+    largest = _largest(dtype)
+    half_step = np.ldexp(np.longdouble(jnp.finfo(dtype).eps), np.frexp(largest)[1] - 2)
+    tie = wide.type(largest + half_step)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return tie if np.isfinite(tie.astype(dtype)) else np.nextafter(tie, wide.type(0))
+
+
+def _float_misfits(value: Any, dtype: Any) -> Any:
+    """Flags the entries that a float or complex dtype cannot hold, even rounded.
+
+    It compares with a bound, because XLA may skip the rounding in a cast there and back.
+    """
+    may_overflow = _largest(value.dtype) > _largest(dtype)
+    is_ordinary = dtype.itemsize > 1
+    if is_ordinary and not may_overflow:
+        return None
+    if _kind(value.dtype) == 3:
+        return _either_part(value, dtype)
+    xp = np if isinstance(value, np.ndarray) else jnp
+    if _kind(value.dtype) != 2 or value.dtype.itemsize < 4:
+        value = value.astype(np.float32)
+    bound, size = _overflow_above(dtype, np.dtype(value.dtype.type)), xp.abs(value)
+    misfits = size > bound
+    if xp is np and is_ordinary and not misfits.any():  # The usual case, quickly.
+        return None
+    if _keeps(dtype, math.inf):
+        misfits &= xp.isfinite(value)
+    if not _keeps(dtype, math.nan):
+        misfits |= xp.isnan(value)
+    return misfits if _keeps(dtype, 0.0) else misfits | (value <= 0)
+
+
+def _either_part(value: Any, dtype: Any) -> Any:
+    real, imag = (_float_misfits(part, dtype) for part in (value.real, value.imag))
+    return imag if real is None else real if imag is None else real | imag
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One leaf of an item. A `flag` is a bool that users may also write as 0 or 1."""
@@ -79,9 +135,11 @@ class Field:
     flag: bool = False
 
     def _misfits(self, value: Any) -> Any:
-        """Flags the entries that a cast would change; None if the dtypes rule that out."""
-        if _kind(self.dtype) not in (0, 1) or value.dtype in (self.dtype, np.bool_):
+        """Flags the entries that a cast would change by more than rounding; None if none can."""
+        if _kind(self.dtype) is None or value.dtype in (self.dtype, np.bool_):
             return None
+        if _kind(self.dtype) in (2, 3):
+            return _float_misfits(value, self.dtype)
         if _kind(value.dtype) == 2:
             return (value != 0) & (value != 1)
         (low, high), (least, most) = _range(self.dtype), _range(value.dtype)
@@ -92,11 +150,19 @@ class Field:
         bounds = np.array([max(low, least), min(high, most)], value.dtype)
         return (value < bounds[0]) | (value > bounds[1])
 
+    def _holds(self) -> str:
+        if _kind(self.dtype) in (0, 1):
+            return "{} to {}".format(*_range(self.dtype))
+        info = jnp.finfo(self.dtype)
+        return f"{float(info.min):g} to {float(info.max):g}"
+
     def _remedy(self) -> str:
         if self.flag:
             return "Pass bools."
-        if self.dtype.itemsize == 4 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-            return "JAX stores 64-bit integers only with jax_enable_x64."
+        has_32_bits = self.dtype.itemsize == (8 if _kind(self.dtype) == 3 else 4)
+        if has_32_bits and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            numbers = "integers" if _kind(self.dtype) == 1 else "floats"
+            return f"JAX stores 64-bit {numbers} only with jax_enable_x64."
         return "Give the example at init a wider dtype."
 
     def check(self, name: str, array: Any, mask: Any = None) -> Any:
@@ -122,14 +188,13 @@ class Field:
             if mask is not None and not is_traced(mask):
                 misfits = misfits & _spread(np.asarray(mask, bool), misfits)
             if misfits.any():
-                low, high = _range(self.dtype)
                 raise ValueError(
-                    f"{name} is stored as {self.dtype}, which holds {low} to {high}, got "
+                    f"{name} is stored as {self.dtype}, which holds {self._holds()}, got "
                     f"{np.asarray(array)[misfits][0]}. {self._remedy()}"
                 )
         if not isinstance(array, np.ndarray):
             return array
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):  # Masked entries may hold anything.
             return array.astype(self.dtype)
 
     def cast(self, value: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array | int]:
