@@ -49,7 +49,8 @@ def advance(key, obs, state, action):
         reward=stack(reward),
         next_obs=stack(next_obs),
         terminated=jnp.zeros(AGENTS, bool),
-        truncated=stack(done),  # Only the time limit ends an episode of this task.
+        # Only the time limit ends this task. In others, an agent's own flag can mean that it died.
+        truncated=jnp.full(AGENTS, done["__all__"]),
     )
     choose = functools.partial(jnp.where, done["__all__"])
     return step, jax.tree.map(choose, reset(reset_key), (step.next_obs, state))
