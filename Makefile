@@ -38,6 +38,7 @@ docs: $(VENV)/has-docs
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.datasets
 
 # uv installs JAX and the rest in seconds, where pip takes minutes.
 $(BIN)/uv:

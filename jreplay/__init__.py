@@ -34,6 +34,7 @@ from jreplay._debug.plot import plot
 from jreplay._io.checkpoint.verbs import load, save
 from jreplay._io.datasets.arrays import from_arrays
 from jreplay._io.datasets.episodes import from_minari
+from jreplay._io.datasets.vault import from_vault
 from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
@@ -86,6 +87,7 @@ __all__ = [
     "extend",
     "from_arrays",
     "from_minari",
+    "from_vault",
     "init",
     "is_full",
     "load",

@@ -10,54 +10,9 @@ import pytest
 
 import jreplay
 from jreplay._io.datasets import loader
+from jreplay._io.datasets.rows import Column, take
+from tests.helpers.datasets import ENDINGS, assert_holds, closed, columns, episodes, stacked
 from tests.helpers.devices import over
-
-ENDINGS = [(5, "terminal"), (4, "timeout"), (1, "terminal"), (1, "timeout"), (3, "both"), (6, None)]
-
-
-def episode_rows(number, length, ending):
-    return [
-        {
-            "observations": np.float32([number + 1, t]),
-            "next_observations": np.float32([number + 1, t + 1]),
-            "actions": 10 * number + t,
-            "rewards": number + t / 4,
-            "terminals": t == length - 1 and ending in ("terminal", "both"),
-            "timeouts": t == length - 1 and ending in ("timeout", "both"),
-        }
-        for t in range(length)
-    ]
-
-
-def episodes():
-    return [episode_rows(number, *ending) for number, ending in enumerate(ENDINGS)]
-
-
-def stacked(rows, without=None):
-    return {name: np.array([row[name] for row in rows]) for name in rows[0] if name != without}
-
-
-def columns(without=None):
-    return stacked([row for episode in episodes() for row in episode], without)
-
-
-def closed():
-    data = columns()
-    data["timeouts"][-1] = True
-    return data
-
-
-def assert_holds(buffer, data):
-    expected = jreplay.Step(
-        obs=data["observations"],
-        action=data["actions"],
-        reward=data["rewards"].astype(np.float32),
-        next_obs=data["next_observations"],
-        terminated=data["terminals"],
-        truncated=data["timeouts"],
-        extras=data.get("extras"),
-    )
-    jax.tree.map(np.testing.assert_array_equal, jreplay.contents(buffer), expected)
 
 
 @pytest.fixture
@@ -126,7 +81,8 @@ def test_nan_and_another_precision_are_no_jump():
     for name in ("observations", "next_observations"):
         data[name] = data[name].astype(float) * [np.nan, 0.1]
     single = {name: data[name].astype(np.float32) for name in ("observations", "next_observations")}
-    buffer = jreplay.from_arrays(data | {"observations": single["observations"]})
+    with pytest.warns(UserWarning, match="not finite"):
+        buffer = jreplay.from_arrays(data | {"observations": single["observations"]})
     assert_holds(buffer, data | single)
 
 
@@ -205,6 +161,29 @@ def test_columns_are_read_a_chunk_at_a_time(small_chunks):
 
     assert_holds(jreplay.from_arrays(columns() | {"observations": Watched()}), closed())
     assert max(lengths) == 3
+
+
+def test_many_streams_share_one_read(monkeypatch):
+    reads, take = [], Column.take
+    monkeypatch.setattr(Column, "take", lambda x, rows: reads.append(x.name) or take(x, rows))
+    monkeypatch.setattr(loader, "_CHUNK_STEPS", 3)
+    assert_holds(jreplay.from_arrays(columns(), streams=9), closed())
+    assert reads.count("actions") == 1
+
+
+def test_a_file_is_not_read_through_wide_gaps():
+    slices, values = [], np.arange(2**16, dtype=np.int32)
+
+    class Watched:
+        shape, dtype = values.shape, values.dtype
+
+        def __getitem__(self, rows):
+            slices.append((rows.start, rows.stop))
+            return values[rows]
+
+    rows = [3, 3, 9, 60_000, 60_001]
+    assert take(Watched(), np.array(rows)).tolist() == rows
+    assert slices == [(3, 10), (60_000, 60_002)]
 
 
 @pytest.mark.parametrize("streams", [2, (2, 3), 9])
@@ -411,3 +390,32 @@ def test_minari_with_flags_missing_or_inside_an_episode(minari):
 def test_bad_minari_episodes_are_named(minari, space, obs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jreplay.from_minari(written(minari, space, episode(obs)))
+
+
+def test_minari_leaves_out_text(minari):
+    def space(s):
+        return s.Dict(
+            cell=s.Discrete(9), mission=s.Text(9), pair=s.Tuple([s.Text(1), s.Discrete(9)])
+        )
+
+    obs = {"cell": [1, 2, 3], "mission": ["go"] * 3, "pair": (["a"] * 3, [4, 5, 6])}
+    dataset = written(minari, space, episode(obs))
+    steps = jreplay.contents(jreplay.from_minari(dataset, exclude=["x/mission", "x/pair/0"]))
+    assert jax.tree.map(np.ndarray.tolist, steps.next_obs) == {
+        "x": {"cell": [2, 3], "pair": ([5, 6],)}
+    }
+    for exclude, message in [
+        ((), "got text. Leave it out with exclude='x/mission'"),
+        ("x/mission", "exclude='x/pair/0'"),
+        ("mission", "exclude names 'mission', but .*'x/mission'"),
+        ("x", "leaves nothing of the observations"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            jreplay.from_minari(dataset, exclude=exclude)
+
+
+def test_minari_warns_of_a_reward_that_is_not_finite(minari):
+    episodes = episode([1, 2, 3]), episode([4, 5, 6], (0.5, np.inf), (True, True))
+    with pytest.warns(UserWarning, match="rewards has inf in episode 1") as caught:
+        jreplay.from_minari(written(minari, lambda s: s.Discrete(9), *episodes))
+    assert caught[0].filename == __file__

@@ -1,10 +1,11 @@
 """Steps from the episodes of a Minari dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import keystr
 from tqdm import tqdm
 
 from jreplay._base.pytree import PyTree
@@ -12,15 +13,19 @@ from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, LeadingAxes, Schema, as_array, field_of
 from jreplay._core.buffer import Buffer
 from jreplay._io.datasets.loader import Recording, load
+from jreplay._io.datasets.rows import by_part
+from jreplay._io.datasets.warn import NonFinite
 
 
-def from_minari(dataset: Any, **init_options: Any) -> Buffer:
+def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_options: Any) -> Buffer:
     """Returns a buffer that holds every step of a Minari dataset, final observations included.
 
     An episode whose last step has neither flag is stored as truncated. `infos` are not read.
 
     Args:
-        dataset: A `minari.MinariDataset`, whole, filtered or split, whose spaces hold numbers.
+        dataset: A `minari.MinariDataset`, whole, filtered or split.
+        exclude: Fields of a `Dict` or `Tuple` space of observations or actions to leave out, such
+            as `"mission"`, or `"task/text"` for a nested one. A `Text` field must be among them.
         **init_options: As in `from_arrays`.
 
     Examples:
@@ -35,41 +40,101 @@ def from_minari(dataset: Any, **init_options: Any) -> Buffer:
         )
     if not len(dataset):
         raise ValueError("The dataset has no episodes.")
-    fields = _fields(_steps(dataset[0]))
-    schema = Schema.of(fields)
+    excluded = _check_excluded(exclude, dataset[0])
+    fields = _fields(_steps(dataset[0], excluded))
+    schema, non_finite = Schema.of(fields), NonFinite()
 
     def checked(episode: Any) -> Step:
         name = f"episode {episode.id}: step"
-        leaves = schema.check(_steps(episode), LeadingAxes((), timed=True), None, root=name)
+        leaves = schema.check(
+            _steps(episode, excluded), LeadingAxes((), timed=True), None, root=name
+        )
         steps: Step = schema.structure.unflatten(leaves)
         steps.truncated[-1:] |= ~steps.terminated[-1:]
         return steps
 
+    def ends_of(episode: Any) -> np.ndarray:
+        steps = checked(episode)
+        watched = [("observations", steps.obs), ("observations", steps.next_obs)]
+        for name, tree in (*watched, ("rewards", steps.reward)):
+            for path, leaf in jax.tree.leaves_with_path(tree):
+                non_finite.check(name + keystr(path), leaf, lambda _: f"episode {episode.id}")
+        return steps.terminated | steps.truncated
+
     # Metadata has the lengths, but flags inside an episode take slots too.
-    episodes = map(checked, tqdm(dataset, desc="Checking", unit="episode", leave=False))
-    ends = [steps.terminated | steps.truncated for steps in episodes]
-    starts = np.cumsum([0, *map(len, ends)])
+    ends = list(map(ends_of, tqdm(dataset, desc="Checking", unit="episode", leave=False)))
+    starts, indices = np.cumsum([0, *map(len, ends)]), np.asarray(dataset.episode_indices)
+    unfinished: dict[int, Step] = {}
 
-    def read(start: int, stop: int, most: int) -> Iterator[Step]:
-        chosen = np.flatnonzero((starts[1:] > start) & (starts[:-1] < stop))
-        episodes = dataset.iterate_episodes(np.asarray(dataset.episode_indices)[chosen])
-        for first, episode in zip(starts[chosen], episodes, strict=True):
-            yield _rows(checked(episode), slice(max(start - first, 0), stop - first))
+    def read(rows: np.ndarray) -> Step:
+        wanted, pieces = dict(by_part(starts, rows)), []
+        new = iter(dataset.iterate_episodes(indices[[i for i in wanted if i not in unfinished]]))
+        for i in unfinished.keys() - wanted.keys():
+            del unfinished[i]
+        for i, within in wanted.items():
+            steps = unfinished.pop(i) if i in unfinished else checked(next(new))
+            pieces.append(_rows(steps, within))
+            # Minari reads only whole episodes, so one is kept until its last step has been taken.
+            if within[-1] + 1 - within[0] > len(within) or within[-1] + 1 < len(ends[i]):
+                unfinished[i] = steps
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
-    return load(Recording(fields, np.concatenate(ends), read), init_options)
+    buffer = load(Recording(fields, int(starts[-1]), read, np.concatenate(ends)), init_options)
+    non_finite.warn()
+    return buffer
 
 
-def _rows(tree: PyTree, rows: slice) -> PyTree:
+def _rows(tree: PyTree, rows: slice | np.ndarray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 
-def _steps(episode: Any) -> Step:
-    def arrays(name: str) -> PyTree:
-        return jax.tree.map_with_path(
-            lambda path, leaf: as_array(name + jax.tree_util.keystr(path), leaf),
-            getattr(episode, name),
-            is_leaf=lambda node: isinstance(node, list),  # Text comes as a list of strings.
+def _members(value: Any, prefix: str) -> list[tuple[Any, str, Any]]:
+    """Returns the key, the name and the value of each field of a `Dict` or `Tuple` space."""
+    if not isinstance(value, dict | tuple):
+        return []
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(key, f"{prefix}/{key}".removeprefix("/"), member) for key, member in pairs]
+
+
+def _check_excluded(exclude: Any, episode: Any) -> set[str]:
+    def names(value: Any, prefix: str) -> list[str]:
+        return [
+            x for _, name, member in _members(value, prefix) for x in (name, *names(member, name))
+        ]
+
+    is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
+    excluded = {str(name) for name in ([exclude] if is_one else exclude)}
+    known = names(episode.observations, "") + names(episode.actions, "")
+    if unknown := sorted(excluded.difference(known)):
+        raise ValueError(
+            f"exclude names {unknown[0]!r}, but the fields of the observations and actions are "
+            f"{known}."
         )
+    return excluded
+
+
+def _kept(value: Any, name: str, label: str, excluded: set[str]) -> PyTree:
+    """Returns the arrays of a space. `name` is its path for `exclude`, and `label` for errors."""
+    if isinstance(value, dict | tuple):
+        kept = {
+            key: _kept(member, path, f"{label}[{key!r}]", excluded)
+            for key, path, member in _members(value, name)
+            if path not in excluded
+        }
+        return kept if isinstance(value, dict) else tuple(kept.values())
+    if name and isinstance(value, list) and any(isinstance(row, str) for row in value):
+        raise TypeError(
+            f"{label} must be an array of numbers, got text. Leave it out with exclude={name!r}."
+        )
+    return as_array(label, value)
+
+
+def _steps(episode: Any, excluded: set[str]) -> Step:
+    def arrays(name: str) -> PyTree:
+        tree = _kept(getattr(episode, name), "", name, excluded)
+        if not jax.tree.leaves(tree):
+            raise ValueError(f"exclude leaves nothing of the {name}. Keep a field of numbers.")
+        return tree
 
     obs = arrays("observations")
     for leaf in jax.tree.leaves(obs):

@@ -1,7 +1,7 @@
 """Sizes a buffer for a recording, and fills it a chunk at a time."""
 
 import dataclasses
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding
 from tqdm import tqdm
 
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Step
 from jreplay._base.schema import Shape
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_view, init
@@ -23,20 +22,27 @@ from jreplay._views.transitions import Transitions
 
 _CHUNK_BYTES = 2**24
 _CHUNK_STEPS = 2**15
+# With many streams a chunk has only a few rows of each, and files are slow to give a few rows from
+# many places. So several chunks are read at once: this much for each stream, up to a total.
+_RUN_BYTES = 2**16
+_READ_BYTES = 2**28
 
 _extend = jax.jit(verbs.extend, donate_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """Steps in order, read on demand."""
+    """Items in order, read on demand."""
 
-    fields: Step
+    fields: PyTree
     """A `Field` for each leaf."""
-    ends: np.ndarray
-    """`bool[steps]`: where episodes end."""
-    read: Callable[[int, int, int], Iterator[Step]]
-    """Yields the steps from a start to a stop, cast, in pieces of a suggested length."""
+    length: int
+    read: Callable[[np.ndarray], PyTree]
+    """Returns the items with these rising indices, cast."""
+    ends: np.ndarray | None = None
+    """`bool[length]`: where episodes end, if the items are steps."""
+    runs: np.ndarray | None = None
+    """The bounds of the runs that were recorded side by side, such as the rows of a vault."""
 
 
 def view_of(options: dict[str, Any]) -> View:
@@ -44,83 +50,88 @@ def view_of(options: dict[str, Any]) -> View:
     return check_view(options.get("view", Transitions()))
 
 
+def _item_bytes(fields: PyTree) -> int:
+    return max(sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(fields)), 1)
+
+
 def rows_at_once(fields: PyTree) -> int:
     """Returns how many rows of these fields make a chunk."""
-    size = sum(math.prod(field.shape) * field.dtype.itemsize for field in jax.tree.leaves(fields))
-    return min(max(_CHUNK_BYTES // max(size, 1), 1), _CHUNK_STEPS)
+    return min(max(_CHUNK_BYTES // _item_bytes(fields), 1), _CHUNK_STEPS)
+
+
+def sweep(bounds: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the indices of the next `length` rows of every part, and how many each part has."""
+    sizes = np.diff(bounds)
+    for done in range(0, int(sizes.max()), length):
+        counts = np.clip(sizes - done, 0, length)
+        shift = bounds[:-1] + done - (np.cumsum(counts) - counts)
+        yield np.arange(counts.sum()) + np.repeat(shift, counts), counts
 
 
 def load(recording: Recording, options: dict[str, Any]) -> Buffer:
     """Returns a buffer that holds the recording. Each stream gets one consecutive part of it."""
-    view, streams = view_of(options), _streams_of(options)
-    bounds, slots = _divide(recording.ends, math.prod(streams), isinstance(view, EpisodeView))
+    view, streams = view_of(options), streams_of(options)
+    ends = recording.ends if isinstance(view, EpisodeView) else None
+    bounds = _divide(recording, ends, math.prod(streams))
+    # Each episode takes one more slot, for its final observation.
+    slots = np.diff(
+        bounds if ends is None else bounds + np.searchsorted(np.flatnonzero(ends), bounds)
+    )
     _check_shards(np.diff(bounds), streams, options.get("sharding"))
     options = options | {"view": view, "streams": streams}
-    options["capacity"] = _capacity(options, slots)
+    options["capacity"] = _capacity(options, int(slots.max()))
     example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
     buffer = init(example, **options)
-
-    longest = int(np.diff(bounds).max())
-    length = min(max(rows_at_once(example) // math.prod(streams), 1), longest)
-    parts = [_Part(recording.read(*span, length)) for span in itertools.pairwise(bounds)]
-    with tqdm(total=len(recording.ends), desc="Loading", unit="step", unit_scale=True) as bar:
-        for _ in range(0, longest, length):
-            # Every chunk has the same shape, so this compiles once.
-            mask = np.zeros((length, *streams), bool)
-            chunk = jax.tree.map(lambda x: np.zeros((length, *streams, *x.shape), x.dtype), example)
-            for part, stream in zip(parts, np.ndindex(streams), strict=True):
-                mask[: part.fill(chunk, stream, length), *stream] = True
+    with tqdm(total=recording.length, desc="Loading", unit="step", unit_scale=True) as bar:
+        for chunk, mask in _chunks(recording, bounds, streams):
             # Unless this waits, chunks can pile up in the queue of the device.
             buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
             bar.update(int(mask.sum()))
     return buffer
 
 
-class _Part:
-    """The steps that one stream has yet to get."""
-
-    def __init__(self, pieces: Iterator[Step]) -> None:
-        self._pieces = pieces
-        self._rest: list[np.ndarray] = []
-
-    def fill(self, chunk: Step, stream: Shape, most: int) -> int:
-        """Moves steps into this stream's column of the chunk, and returns how many."""
-        filled = 0
-        while filled < most:
-            if not self._rest or not len(self._rest[0]):
-                self._rest = jax.tree.leaves(next(self._pieces, None))
-                if not self._rest:
-                    break
-            number = min(len(self._rest[0]), most - filled)
-            for target, leaf in zip(jax.tree.leaves(chunk), self._rest, strict=True):
-                target[filled : filled + number, *stream] = leaf[:number]
-            self._rest = [leaf[number:] for leaf in self._rest]
-            filled += number
-        return filled
+def _chunks(
+    recording: Recording, bounds: np.ndarray, streams: Shape
+) -> Iterator[tuple[PyTree, np.ndarray]]:
+    """Yields the arguments of `extend`. They all have one shape, so that it compiles once."""
+    parts, size = len(bounds) - 1, _item_bytes(recording.fields)
+    length = min(max(rows_at_once(recording.fields) // parts, 1), int(np.diff(bounds).max()))
+    ahead = min(_RUN_BYTES * (parts - 1), _READ_BYTES) // (parts * size * length)
+    for rows, counts in sweep(bounds, length * max(ahead, 1)):
+        items, starts = recording.read(rows), np.cumsum(counts) - counts
+        for done in range(0, int(counts.max()), length):
+            time = done + np.arange(length)[:, None]
+            mask = (time < counts).reshape(length, *streams)
+            index = np.where(mask, (starts + time).reshape(mask.shape), 0)
+            yield jax.tree.map(functools.partial(np.take, indices=index, axis=0), items), mask
+        del items  # Or it would stay while the next are read.
 
 
-def _streams_of(options: dict[str, Any]) -> Shape:
+def streams_of(options: dict[str, Any]) -> Shape:
+    """Returns the streams that the options ask for: by default, one for each shard."""
     sharding = options.get("sharding")
     if "streams" in options or not isinstance(sharding, NamedSharding):
         return check_streams(options.get("streams", ()))
     return (check_sharding(sharding, (sharding.mesh.size,))[1].count,)
 
 
-def _divide(ends: np.ndarray, parts: int, episodic: bool) -> tuple[np.ndarray, int]:
-    """Returns the bounds of parts of about equal size, and the slots that the largest takes."""
-    if not episodic:
-        return np.arange(parts + 1) * len(ends) // parts, -(-len(ends) // parts)
+def _divide(recording: Recording, ends: np.ndarray | None, parts: int) -> np.ndarray:
+    """Returns the bounds of parts of about equal size."""
+    if recording.runs is not None and len(recording.runs) == parts + 1:
+        return recording.runs
+    if ends is None:
+        return np.arange(parts + 1) * recording.length // parts
     # A cut inside an episode would shorten its windows and blank its stacks of frames.
     cuts = np.append(0, np.flatnonzero(ends) + 1)
-    slots, episodes = cuts + np.arange(len(cuts)), len(cuts) - 1
-    chosen = [0]
+    episodes, numbers = len(cuts) - 1, np.arange(len(cuts), dtype=float)
+    slots, chosen = cuts + numbers, [0]
     for left in range(parts, 0, -1):
         done = chosen[-1]
         share = slots[done] + (slots[-1] - slots[done]) / left
-        nearest = round(float(np.interp(share, slots, np.arange(len(slots)))))
+        nearest = round(float(np.interp(share, slots, numbers)))
         # While episodes last, each part gets one.
         chosen.append(min(max(min(nearest, episodes - left + 1), done + 1), episodes))
-    return cuts[chosen], int(np.diff(slots[chosen]).max())
+    return cuts[chosen]
 
 
 def _check_shards(steps: np.ndarray, streams: Shape, sharding: Any) -> None:
