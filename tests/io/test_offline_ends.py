@@ -1,5 +1,7 @@
 """Columns that bear on episode ends under other names, and the warnings about a dataset."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,15 @@ def other_columns(played):
         "episode_ends": np.cumsum(lengths),
         "traj_lengths": lengths,
         "episode_index": number,
+        "rolloutId": number,
+        "episode_end": np.cumsum(lengths)[number],
+        "meta/episode_ends": np.cumsum(lengths),
+        "next": {"agents": {"done": np.stack([last, last | (time > 0)], axis=1)}},
+        "isTerminal": data["terminals"],
+        "absorbing": data["terminals"],
+        "dones_no_max": data["terminals"],
+        "was_truncated": data["timeouts"],
+        "bad_masks": 1.0 - data["timeouts"],
         "episode_id": np.array([f"run {i}" for i in number], object),
         "timestep": time,
         "terminated": data["terminals"],
@@ -55,6 +66,10 @@ def test_columns_that_repeat_the_flags_are_accepted():
     [
         {"masks": np.zeros((20, 4)), "valids": np.zeros((20, 4))},  # Legal actions.
         {"masks": ~columns()["terminals"], "valids": np.ones(20)},
+        {"masks": [[1]] * 19 + [[1, 2]], "valids": "all"},
+        {"discount": np.full(20, 0.99), "start": np.linspace(1, 2, 20), "masks": 3},
+        {"path": [f"{i}.png" for i in range(20)], "terminal_cost": np.arange(20)},
+        {"held_out": {"terminals": np.ones(7)}, "terminal_observation": np.ones((20, 2))},
         {"discount": 0.99, "start": np.ones((20, 2)), "steps": 20},
         {"infos": np.array(None), "path": "data.npz", "t": np.linspace(0, 1, 20)},
     ],
@@ -69,7 +84,8 @@ def test_similar_names_with_other_meanings_are_accepted(others):
         ({"masks": np.ones(20)}, "column masks .* in row"),
         ({"masks": np.ones(20), "timeouts": np.zeros(20)}, "column masks .* in row"),
         ({"valids": np.arange(20) < 18}, "column valids .* in row 18"),
-        ({"dones": np.zeros((20, 3))}, "column dones .* one flag per step"),
+        ({"dones": np.zeros((20, 3))}, "column dones .* in row 4"),
+        ({"dones": {"agent": np.zeros(20)}}, "column dones .* one flag per step"),
         ({"dones": np.zeros(19)}, "column dones .* 19 rows, not 20"),
         ({"dones": ["no"] * 20}, "column dones .* does not hold numbers"),
         ({"dones": [[0]] * 19 + [[0, 1]]}, "dones has rows of different shapes"),
@@ -94,15 +110,41 @@ def test_unknown_cuts_are_refused_with_advice_that_fits(others, advice):
         jreplay.from_arrays(data)
 
 
-def test_timeouts_that_are_all_terminal_get_a_warning_whose_advice_works():
+def test_columns_that_are_not_needed_are_not_read(tmp_path):
+    h5py, pa = pytest.importorskip("h5py"), pytest.importorskip("pyarrow")
+    pickled = np.array([None] * 20)
+    np.savez(tmp_path / "data.npz", **columns(), **{"notes": pickled, "infos/notes": pickled})
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.update(columns() | {"gone": h5py.SoftLink("/nothing"), "infos/x": 0})
+        file["infos/loop"] = file["infos"]
+    lists = {name: x.tolist() for name, x in columns().items()}
+    table = pa.table(lists | {"infos": [None] + [{"x": 1}] * 19, "info": [[1]] + [[1, 2]] * 19})
+    for source in (tmp_path / "data.npz", tmp_path / "data.h5", table):
+        assert_holds(jreplay.from_arrays(source), closed())
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_timeouts_that_are_all_terminal_get_a_warning_whose_advice_works(dtype):
     data = closed()
-    data["terminals"] = dones = data["terminals"] | data["timeouts"]
+    dones, timeouts = data["terminals"] | data["timeouts"], data["timeouts"]
+    data |= {"terminals": dones.astype(dtype), "timeouts": timeouts.astype(dtype)}
     with pytest.warns(UserWarning, match="All 4 timeouts are also terminals") as caught:
         assert_holds(jreplay.from_arrays(data), data)
     assert caught[0].filename == __file__
-    timeouts = data["timeouts"]
-    for choice in ({"terminals": dones & ~timeouts}, {"timeouts": timeouts & ~dones}):
-        assert_holds(jreplay.from_arrays(data | choice), data | choice)
+    advice = re.findall(r"pass (.*?) as (\w+)", str(caught[0].message))
+    choices = [{"terminals": dones & ~timeouts}, {"timeouts": timeouts & ~dones}]
+    for (formula, name), choice in zip(advice, choices, strict=True):
+        assert_holds(jreplay.from_arrays(data | {name: eval(formula, dict(data))}), data | choice)
+
+
+def test_environments_side_by_side_get_advice_that_works():
+    data = {name: np.stack([x[:9], x[11:]], axis=1) for name, x in closed().items()}
+    with pytest.raises(ValueError, match="environments") as caught:
+        jreplay.from_arrays(data)
+    formula = re.findall("pass (.*) for each x", str(caught.value))[0]
+    joined = {name: eval(formula, {"np": np, "x": x}) for name, x in data.items()}
+    expected = {name: np.delete(x, [9, 10], axis=0) for name, x in closed().items()}
+    assert_holds(jreplay.from_arrays(joined), expected)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,22 @@ def is_arrow(value: Any) -> bool:
     return any(kind.__module__.startswith("pyarrow.") for kind in type(value).__mro__)
 
 
+def fields_of(column: Any) -> dict[str, Any] | None:
+    """Returns the columns within a column of structs, or None for any other."""
+    import pyarrow as pa
+
+    if not isinstance(getattr(column, "type", None), pa.StructType):
+        return None
+    return dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+
+
 def from_arrow(name: str, column: Any) -> PyTree:
     """Returns an array with an axis for each level of lists, or a dict for a column of structs."""
     import pyarrow as pa
 
     _check_complete(name, column)
-    if pa.types.is_struct(column.type):
-        return dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+    if (fields := fields_of(column)) is not None:
+        return fields
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     parts = [_as_numpy(name, chunk) for chunk in chunks if len(chunk)] or [np.zeros(0)]
     if len(parts) == 1 or parts[0].dtype == object:

@@ -36,11 +36,11 @@ def find_columns(source: Mapping[str, Any]) -> dict[str, PyTree]:
     known = dict.fromkeys((*_REQUIRED, *_OPTIONAL, *FLAGS))
     _check_names(names)
     columns = {
-        name: as_columns(name, arrays_at(source, name, name)) for name in known if name in names
+        name: as_columns(name, arrays_at(source, name, name))
+        for name in known
+        # Others use OGBench's names for masks of actions, and for discounts.
+        if name in names and (name not in ("masks", "valids") or _holds_flags(source, name))
     }
-    for name in columns.keys() & {"masks", "valids"}:
-        if not _holds_flags(columns[name]):
-            del columns[name]  # Others use these names for masks of actions, and for discounts.
     first, *rest = jax.tree.leaves(list(columns.values()))
     for column in rest:
         if len(column.array) != len(first.array):
@@ -76,7 +76,7 @@ def _check_names(names: list[str]) -> None:
     if missing and not (missing == ["rewards"] and _GOAL_CONDITIONED.issuperset(names)):
         hint = ""
         if "terminals" in missing and "dones" in names:
-            hint = " If dones also marks time limits, terminals is dones & ~timeouts."
+            hint = " If dones also marks time limits, terminals is dones * (1 - timeouts)."
         raise ValueError(
             f"The data has no column named {' or '.join(missing)}. It has {_listed(names)}. "
             f"Pass a dict that gives the columns these names.{hint}"
@@ -119,14 +119,21 @@ def _is_one_per_step(column: Any) -> bool:
     return isinstance(column, Column) and column.field.shape in ((), (1,))
 
 
-def _holds_flags(column: Any) -> bool:
+def _holds_flags(source: Mapping[str, Any], name: str) -> bool:
+    try:
+        column = as_columns(name, arrays_at(source, name, name))
+    except (TypeError, ValueError):
+        return False
     return _is_one_per_step(column) and bool(np.isin(column.whole(), (0, 1)).all())
 
 
 def _as_flags(name: str, column: Any) -> Column:
     if not _is_one_per_step(column):
         got = f"shape {column.array.shape}" if isinstance(column, Column) else "a group"
-        raise ValueError(f"{name} must have shape [N] or [N, 1], one flag per step, got {got}.")
+        raise ValueError(
+            f"{name} must have shape [N] or [N, 1], one flag per step, got {got}. If the columns "
+            "are [time, environments, ...], pass np.concatenate(x.swapaxes(0, 1)) for each x."
+        )
     return dataclasses.replace(column, field=FLAG)
 
 

@@ -43,8 +43,8 @@ def read_ends(
         warn(
             f"All {timeouts.sum()} timeouts are also terminals, as Stable-Baselines3 writes them. "
             "They are stored as terminated, so no value is bootstrapped there. If they are time "
-            "limits, pass terminals & ~timeouts as terminals. If they are true ends, pass "
-            f"timeouts & ~terminals as timeouts.{hint}"
+            "limits, pass terminals * (1 - timeouts) as terminals. If they are true ends, pass "
+            f"timeouts * (1 - terminals) as timeouts.{hint}"
         )
     timeouts = timeouts | (flags.pop("episode_terminals", none) & ~terminals)
     is_compact = not has_next and "valids" in flags and _is_compact(terminals, ~flags["valids"])

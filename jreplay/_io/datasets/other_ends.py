@@ -13,30 +13,39 @@ import numpy as np
 
 from jreplay._io.datasets.ends import Ends
 from jreplay._io.datasets.rows import take
-from jreplay._io.datasets.sources import members, names_in, value_at
+from jreplay._io.datasets.sources import members, names_in, peek, value_at
 
-_EPISODE = r"(episodes?|ep|traj|trajectory|path|demo)"
+_EPISODE = r"(episodes?|ep|traj|trajectory|rollout|demo)"
 _NAMES = {
-    "termination": r"terminals?|terminateds?|terminations?",
-    "truncation": r"time_?outs?|trunc|truncateds?|truncations?",
+    "termination": r"terms?|terminals?|terminateds?|terminations?|absorbing",
+    "truncation": r"time_?outs?|truncs?|truncateds?|truncations?",
     "end": rf"dones?|lasts?|ends?|end_of_{_EPISODE}",
     "continuation": r"masks?|discounts?|cont|continues?|(not|non)_?(dones?|terminals?|terminated)",
     "start": r"firsts?|starts?|init|resets?",
     "validity": r"valids?",
-    "identity": rf"{_EPISODE}(_?(ids?|idx|index|indices|numbers?))?",
+    "identity": rf"{_EPISODE}|({_EPISODE}|path)_?(ids?|idx|index|indices|numbers?)",
     "time": r"t|(time_?)?steps?|(step|frame)_(ids?|idx|index)|step_types?",
-    "length": rf"{_EPISODE}_(lengths?|lens?)",
+    "length": rf"({_EPISODE}|path)_(lengths?|lens?)",
+    # The name suggests an end, but says neither of which kind, nor whether 0 or 1 marks it.
+    "vague": r"(.*_)?(dones?|terminals?|terminated|truncated|truncations?|time_?outs?)(_.*)?"
+    r"|final|finished|game_?over|time_?limit|bad_(masks?|transitions?)",
 }
 _PATTERNS = {
-    kind: re.compile(rf"((is|env|real|next|time_?limit|{_EPISODE})_)*({names})(_(flags?|float))?")
+    kind: re.compile(
+        rf"((is|env|real|next|path|time_?limit|{_EPISODE})_?)*({names})(_(flags?|float|bool))?"
+    )
     for kind, names in _NAMES.items()
 }
+_FLAGS = ("termination", "truncation", "end")
+_OFTEN_UNRELATED = ("continuation", "validity", "vague")
 _NEED_ORDER = ("start", "identity", "time", "length")
 _INFOS = ("info", "infos")
+_DEEPEST = 4
+"""Groups are searched to this depth, since those of HDF5 can contain themselves."""
 
 
 def _kind(name: Any) -> str | None:
-    words = re.sub(r"\W+", "_", str(name).lower())
+    words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", str(name).strip()).lower()
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(words)), None)
 
 
@@ -49,10 +58,10 @@ def check_other_ends(
     source: Mapping[str, Any], read: Collection[str], ends: Ends, *, is_ordered: bool, hint: str
 ) -> None:
     """Refuses a column, other than those `read`, that disagrees with the flags."""
-    for name, kind, values in _candidates(source, read):
+    for name, kind, values in _candidates(source, set(names_in(source)).difference(read)):
         if kind in _NEED_ORDER and not is_ordered:
             continue
-        if (fault := _fault(kind, values, ends)) is not None:
+        if (fault := _fault(kind, values, ends, is_nested="/" in name)) is not None:
             raise ValueError(
                 f"The column {name} bears on where episodes end, but {fault}. Pass a dict that "
                 "leaves it out, after putting what it says into terminals (true ends) and "
@@ -60,29 +69,37 @@ def check_other_ends(
             )
 
 
-def _candidates(source: Mapping[str, Any], read: Collection[str]) -> Iterator[tuple[str, str, Any]]:
-    for name in names_in(source):
-        if name not in read and (kind := _kind(name)):
-            yield name, kind, _values(source, name, name)
-        is_pickled = isinstance(source, np.lib.npyio.NpzFile) and name in source
-        if name in _INFOS and not is_pickled:
-            infos = _by_key(value_at(source, name, name))
-            for key in members(infos):
-                if kind := _kind(key):
-                    yield f"{name}/{key}", kind, _values(infos, key, f"{name}/{key}")
+def _candidates(
+    group: Mapping[Any, Any], keys: Collection[Any], prefix: str = ""
+) -> Iterator[tuple[str, str, Any]]:
+    """Yields the name, the kind and the values of each column that bears on ends."""
+    for key in sorted(keys, key=str):
+        name = f"{prefix}{key}"
+        if kind := _kind(key):
+            try:
+                values = _values(group, key, name)
+            except ValueError:
+                if kind not in _OFTEN_UNRELATED:
+                    raise
+            else:
+                yield name, kind, values
+        inner = _group(group, key)
+        if inner and name.count("/") < _DEEPEST:
+            yield from _candidates(inner, members(inner), f"{name}/")
 
 
-def _by_key(infos: Any) -> Mapping[Any, Any]:
-    """Accepts a group of columns, or a dict for each row as environments return them."""
-    if isinstance(infos, Mapping):
-        return infos
-    is_listed = isinstance(infos, list) or (
-        getattr(infos, "dtype", None) == np.dtype(object) and infos.shape
+def _group(source: Mapping[Any, Any], key: Any) -> Mapping[Any, Any]:
+    """Returns the columns in a group, or in a dict for each row as environments return them."""
+    value = peek(source, key)
+    if isinstance(value, Mapping):
+        return value
+    is_listed = isinstance(value, list) or (
+        getattr(value, "dtype", None) == np.dtype(object) and value.shape
     )
-    if not is_listed or not all(isinstance(row, Mapping) for row in infos):
+    if key not in _INFOS or not is_listed or not all(isinstance(row, Mapping) for row in value):
         return {}
-    keys = {key for row in infos for key in row if _kind(key) == "truncation"}
-    return {key: [row.get(key, False) for row in infos] for key in keys}
+    keys = [key for key in set().union(*value) if _kind(key) == "truncation"]
+    return {key: [row.get(key, False) for row in value] for key in keys}
 
 
 def _values(source: Mapping[Any, Any], key: Any, name: str) -> Any:
@@ -98,33 +115,45 @@ def _values(source: Mapping[Any, Any], key: Any, name: str) -> Any:
         ) from None
 
 
-def _fault(kind: str, array: Any, ends: Ends) -> str | None:
+def _fault(kind: str, array: Any, ends: Ends, *, is_nested: bool) -> str | None:
     """Says what is wrong with a column, if anything is."""
-    is_flag = kind in ("termination", "truncation", "end")
-    if isinstance(array, Mapping) or array.shape[1:] not in ((), (1,)):
-        # Under the other names, these are such things as masks of actions and starting positions.
+    is_flag, rows = kind in _FLAGS, len(ends.last)
+    if isinstance(array, Mapping):
         return "it does not have one flag per step" if is_flag else None
-    if not array.shape or not array.shape[0]:  # A setting, such as the discount.
+    if not array.shape or not all(array.shape):  # A setting, such as the discount.
         return None
-    values, rows = take(array, np.arange(array.shape[0])).reshape(-1), len(ends.last)
+    if array.shape[1:] not in ((), (1,)) and not is_flag:
+        return None  # Such things as masks of actions, and starting positions.
+    values = take(array, np.arange(array.shape[0])).reshape(array.shape[0], -1)
     if values.dtype == object:  # As pandas keeps text, and bools that once had gaps.
-        is_numeric = all(isinstance(x, numbers.Real | np.bool_) for x in values)
+        is_numeric = all(isinstance(x, numbers.Real | np.bool_) for x in values.flat)
         values = values.astype(float if is_numeric else str)
     if kind != "identity" and values.dtype.kind in "SUT":
         return "it does not hold numbers" if is_flag else None
-    if kind == "length" and values.sum() != rows and len(values) == rows:
-        return None  # Each row has the length of its episode.
-    if len(values) != rows or kind == "length":
-        listed = _listed_ends(kind, values, rows)
-        if listed is None:
-            return f"it has {len(values)} rows, not {rows}" if kind != "identity" else None
+    # With a flag for each agent, the episode ends when all of them have it.
+    values = values[:, 0] if values.shape[1] == 1 else (values != 0).all(axis=1)
+    if len(values) == rows and (kind != "length" or values.sum() != rows):
+        readings = _readings(kind, values, ends)
+    elif (listed := _listed_ends(kind, values, rows)) is not None:
         readings = [listed & ~(ends.terminated | ends.truncated)]
+    elif is_nested or kind in ("identity", "vague"):  # A group may hold another dataset.
+        return None
     else:
-        readings = _DISAGREEMENTS[kind](values, ends)
+        return f"it has {len(values)} rows, not {rows}"
     # The last row ends an episode whatever the flags say.
-    if not all(differs[:-1].any() for differs in readings):
+    if not readings or not all(differs[:-1].any() for differs in readings):
         return None
     return f"it disagrees with the other flags in row {max(x.argmax() for x in readings)}"
+
+
+def _readings(kind: str, values: np.ndarray, ends: Ends) -> list[np.ndarray]:
+    """For each way to read a column with a value per step, flags the rows that disagree."""
+    if kind == "vague" and not np.isin(values, (0, 1)).all():
+        return []
+    if kind in ("start", "end", "continuation") and values.all() and (values != 1).any():
+        # These are not flags. Integers may give each row the bounds of its episode.
+        return _DISAGREEMENTS["identity"](values, ends) if values.dtype.kind in "iu" else []
+    return _DISAGREEMENTS[kind](values, ends)
 
 
 def _listed_ends(kind: str, values: np.ndarray, rows: int) -> np.ndarray | None:
@@ -156,5 +185,7 @@ _DISAGREEMENTS: dict[str, Callable[[np.ndarray, Ends], list[np.ndarray]]] = {
     "start": lambda x, ends: _as_starts(x[1:] != 0, ends),
     "validity": lambda x, ends: [(x == 0) != ends.final],
     "identity": lambda x, ends: _as_starts(x[1:] != x[:-1], ends),
+    "length": lambda x, ends: [],  # Loggers keep running counts, and reset them at various times.
+    "vague": lambda x, ends: [(x == mark) & ~(ends.terminated | ends.truncated) for mark in (0, 1)],
     "time": lambda x, ends: _as_starts((x[1:] < x[:-1]) & (x[1:] == x.min()), ends),
 }

@@ -13,7 +13,7 @@ import numpy as np
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import as_array
-from jreplay._io.datasets.arrow import from_arrow, is_arrow
+from jreplay._io.datasets.arrow import fields_of, from_arrow, is_arrow
 
 # What a damaged .npz raises, depending on the layer that meets the damage.
 _DAMAGE = (
@@ -58,7 +58,10 @@ def _open(path: str) -> Any:
     except ImportError:
         raise ImportError(f"{path} is not an .npz file. To read HDF5, install h5py.") from None
     if not h5py.is_hdf5(path):
-        raise ValueError(f"{path} is neither an .npz nor an HDF5 file. Pass a dict of its columns.")
+        raise ValueError(
+            f"{path} is neither an .npz nor an HDF5 file. Pass a dict of its columns or, for "
+            "Parquet, pyarrow.parquet.read_table(path)."
+        )
     return h5py.File(path, "r")
 
 
@@ -78,15 +81,26 @@ def value_at(source: Mapping[Any, Any], key: Any, name: str) -> Any:
     return from_arrow(name, value) if is_arrow(value) else value
 
 
+def peek(source: Mapping[Any, Any], key: Any) -> Any:
+    """Like `value_at`, for a column that is not needed. It neither reads nor checks an array."""
+    if key not in source:
+        return _Group(source, f"{key}/")
+    file = source
+    while isinstance(file, _Group):
+        file = file.source
+    value = None if isinstance(file, np.lib.npyio.NpzFile) else source.get(key)
+    return fields_of(value) if is_arrow(value) else value
+
+
 class _Group(Mapping[str, Any]):
     """The keys of a flat mapping that share a prefix, without it."""
 
     def __init__(self, source: Mapping[Any, Any], prefix: str) -> None:
-        self._source = source
+        self.source = source
         self._keys = {k.removeprefix(prefix): k for k in source if str(k).startswith(prefix)}
 
     def __getitem__(self, key: str) -> Any:
-        return self._source[self._keys[key]]
+        return self.source[self._keys[key]]
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys

@@ -135,13 +135,8 @@ def _as_step_columns(tree: dict[str, PyTree], names: dict[str, str], length: int
     # A vault of `Step`s has its extras under that name already.
     extras = others["extras"] if list(others | by_agent) == ["extras"] else others | by_agent
     # Of the other fields, those that bear on episode ends are checked against the flags.
-    infos = {
-        k: x
-        for key in ("info", "infos")
-        if isinstance(tree.get(key), dict)
-        for k, x in tree[key].items()
-    }
-    return columns | {"infos": infos | others} | ({"extras": extras} if others or by_agent else {})
+    checked = {key: value for key, value in others.items() if key != "extras"}
+    return columns | {"vault": checked} | ({"extras": extras} if others or by_agent else {})
 
 
 def _with_dicts(tree: PyTree) -> PyTree:
