@@ -41,6 +41,8 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
     if isinstance(state, dict) and _DESCRIPTION in state:
         saved = json.loads(np.asarray(state[_DESCRIPTION], np.uint8).tobytes())
         fault = description.difference(description.complete(saved), description.describe(target))
+    if fault is None and (odd := set(state["_shard"]["view"]) ^ set(children_of(target.view))):
+        fault = f"only one of their views has a {min(odd)}"
     if fault is None:
         if _shapes(state) == _shapes(_to_state(target)):
             return target

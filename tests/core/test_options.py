@@ -42,6 +42,13 @@ def test_like_must_share_a_new_option(tmp_path):
         jreplay.load(tmp_path, like=jreplay.init(STEP, 8, view=Transitions(stack=2)))
 
 
+def test_flax_names_an_option_that_only_one_side_has():
+    buffers = [jreplay.init(STEP, 8, view=Hindsight(2, future_discount=x)) for x in (None, 0.5)]
+    for saved, target in (buffers, reversed(buffers)):
+        with pytest.raises(ValueError, match="only one of their views has a future_discount"):
+            flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved))
+
+
 def test_an_optional_setting_is_a_leaf_only_when_it_is_given():
     assert jax.tree.leaves(Hindsight(2, gamma=0.5), is_leaf=lambda x: x is None) == [0.5]
     view = Hindsight(2, gamma=0.5, future_discount=0.25)
