@@ -82,14 +82,13 @@ class Prioritized(WeightedSampler):
     ) -> Masses:
         def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
             raw = take(priority, position)
+            base = raw + self.eps
+            drawn = base > 0 if ready is None else ready & (base > 0)
             if isinstance(index, MassesAndMaxima):
                 # The root is never NaN. Asking makes this write wait until the last one has read
                 # the tree. Otherwise XLA would copy it.
-                counts = ~jnp.isnan(index.negated.root) & (True if ready is None else ready)
-                negated = jnp.where(counts, -raw, jnp.inf)
+                negated = jnp.where(drawn & ~jnp.isnan(index.negated.root), -raw, jnp.inf)
                 index = index.replace(negated=index.negated.set(position, negated))
-            base = raw + self.eps
-            drawn = base > 0 if ready is None else ready & (base > 0)
             mass = mass_of(base, self.alpha, len(priority))
             minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
             return index.replace(

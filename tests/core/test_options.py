@@ -66,6 +66,17 @@ def test_an_evicted_outlier_is_forgotten_under_max_stored():
     assert shares == pytest.approx({"max_ever": 0.717, "max_stored": 0.01}, abs=0.002)
 
 
+def test_max_stored_gives_1_when_priorities_of_0_leave_nothing_to_draw():
+    def after_zeros(eps):
+        buffer = jreplay.init(0, 4, sampler=Prioritized(eps=eps, initial="max_stored"))
+        buffer = jreplay.extend(buffer, np.arange(2), priority=np.zeros(2))
+        buffer = jreplay.extend(buffer, np.arange(2))
+        return jreplay.entries(buffer).priority, jreplay.sample(buffer, KEY, 4).valid
+
+    priority, valid = jax.jit(jax.vmap(after_zeros))(np.float32([0, 0.1]))
+    assert priority.tolist() == [[0, 0, 1, 1], [0, 0, 0, 0]] and valid.all()
+
+
 def test_a_memory_anneals_n_and_gamma_in_one_program():
     memory = Memory(10, view=Transitions(n=3, gamma=0.5))
     memory.extend(constant_steps(np.float32(1), 3))

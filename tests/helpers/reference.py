@@ -48,7 +48,8 @@ class Reference:
     def default_priority(self):
         if getattr(self.sampler, "initial", None) != "max_stored":
             return self.max_priority
-        return max((self.places[s][i].priority for s, i in self.drawable().values()), default=1.0)
+        stored = (self.places[s][i].priority for s, i in self.drawable().values())
+        return max((priority for priority in stored if priority + self.sampler.eps), default=1.0)
 
     # Writing
 
