@@ -143,11 +143,16 @@ def _conformed(batch: Batch, number: int, like: Batch, first: int, axis: int) ->
         raise ValueError(f"{fault}: {error}. {fix}") from None
     structure: Any = jax.tree.structure(like.data)
     for (path, want), got in zip(jax.tree.leaves_with_path(like.data), leaves, strict=True):
-        a, b = (f"{x.dtype}{[*x.shape[:axis], *x.shape[axis + 1 :]]}" for x in (got, want))
-        if a != b:
+        if (a := _row_type(got, axis)) != (b := _row_type(want, axis)):
             name = jax.tree_util.keystr(path)
             raise ValueError(f"{fault}: a row of data{name} is {a}, and not {b}. {fix}")
     return batch.replace(data=structure.unflatten(leaves))
+
+
+def _row_type(node: Any, axis: int) -> str:
+    if not isinstance(node, jax.Array):
+        return f"a {type(node).__name__}"
+    return f"{node.dtype}{[*node.shape[:axis], *node.shape[axis + 1 :]]}"
 
 
 def update_mixed(

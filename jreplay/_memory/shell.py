@@ -242,7 +242,9 @@ class Memory:
     def sample_mixed(
         memories: Sequence["Memory"], sizes: Sequence[int], *, beta: ArrayLike | None = None
     ) -> Batch:
-        """Draws from several memories, as `jreplay.sample_mixed` does, but raises if one is empty.
+        """Draws from several memories, as `jreplay.sample_mixed` does.
+
+        It raises if a memory is empty, unless its size in `sizes` is 0.
 
         Examples:
             >>> offline, online = jreplay.Memory(10), jreplay.Memory(10)
@@ -253,7 +255,9 @@ class Memory:
         """
         check_untraced(beta)
         with _all_alone(memories):
-            states = [memory._existing("sample_mixed") for memory in memories]
+            # A memory without an example gives no rows, so any other can stand in for it.
+            known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
+            states = [memory._state or known for memory in memories]
             configs, views = [x.stage.config for x in states], [x.view for x in states]
             sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
             try:
@@ -275,11 +279,15 @@ class Memory:
         """Gives each memory its own rows of a mixed batch, as `jreplay.update_mixed` does."""
         check_untraced(id, priority, mask)
         with _all_alone(memories):
-            states = [memory._existing("update_mixed") for memory in memories]
-            ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(states))
-            for state, own in zip(states, ids, strict=True):  # None changes if any would refuse.
+            ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(memories))
+            updates = [
+                (memory._existing("update_mixed"), own)
+                for memory, own in zip(memories, ids, strict=True)
+                if memory._state or own.any()
+            ]
+            for state, own in updates:  # None changes if any would refuse.
                 verbs.check_update(state.stage.config, own, priority, mask)
-            for state, own in zip(states, ids, strict=True):
+            for state, own in updates:
                 state.update(own, priority, mask)
 
     def entries(self, id: ArrayLike | None = None) -> Entries:

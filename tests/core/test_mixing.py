@@ -118,6 +118,18 @@ def test_memories_mix_and_a_refusal_changes_nothing():
     assert (offline.stats().max_priority, online.stats().max_priority) == (3, 5)
 
 
+def test_a_memory_that_gives_no_rows_needs_no_example():
+    online, offline = Memory(4), Memory(4, sampler=Prioritized())
+    offline.add(7)
+    batch = Memory.sample_mixed((online, offline), (0, 2))
+    Memory.update_mixed((online, offline), batch.id, batch.data)
+    assert batch.data.tolist() == [7, 7] and offline.stats().max_priority == 7
+    with pytest.raises(ValueError, match="empty"):
+        Memory.sample_mixed((online, offline), (1, 2))
+    with pytest.raises(ValueError, match="Add an item first"):
+        Memory.update_mixed((offline, online), batch.id, batch.data)
+
+
 def test_the_two_kinds_of_id_are_not_mistaken():
     buffers = holding(0, sampler=Prioritized()), holding(1)
     mixed, ones = jreplay.sample_mixed(buffers, KEY, (1, 1)).id, np.ones(2)
@@ -138,6 +150,7 @@ def test_the_two_kinds_of_id_are_not_mistaken():
     [
         (0.0, {}, (1, 1), r"a row of data is float32\[\], and not int32\[\]"),
         (0, {"view": jreplay.Windows(2)}, (1, 1), r"int32\[2\], and not int32\[\]"),
+        ((0, 0), {}, (1, 1), r"a row of data is a tuple, and not int32\[\]"),
         ({"x": 0}, {}, (1, 1), "data must be an array, got a dict"),
         (0, {"view": jreplay.Windows(2, time_major=True)}, (1, 1), "same time_major"),
         (0, {"streams": 2, "sharding": over(2)}, (2, 2), "same sharding"),
