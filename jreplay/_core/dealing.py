@@ -1,7 +1,6 @@
 """Plans, on the host, how a buffer's items or episodes are dealt to another number of streams."""
 
 import heapq
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,8 @@ class Deal(NamedTuple):
     """The offset of the step's entry from its old stream's oldest entry, or -1."""
     slots: np.ndarray
     """`[new streams]`: the slots that each fills, less the blank steps."""
+    warning: str | None = None
+    """Says what is lost although the new streams have room."""
 
 
 def deal_items(held: np.ndarray, streams: int, slots: int) -> Deal:
@@ -58,9 +59,8 @@ def deal_episodes(
     episodes, entry = _episodes(census, stride, shows_starts)
     room = [(-slots, stream) for stream in range(streams)]
     hands: list[list[_Episode]] = [[] for _ in range(streams)]
-    for turn, episode in enumerate(episodes):
+    for episode in episodes:
         if not room or -room[0][0] < 2:
-            _warn_of_lost_streams(episodes[turn:], hands, census, slots)
             break
         negated, stream = heapq.heappop(room)
         if (excess := episode.stop - episode.start + 1 + negated) > 0:
@@ -83,7 +83,10 @@ def deal_episodes(
             ends[end - 1, stream] = True
         mask[:end, stream] = True
     entry = np.where(offset < 0, -1, entry[source, offset])
-    return Deal(source, offset, mask, ends, entry, np.array([_slots_of(hand) for hand in hands]))
+    used = np.array([_slots_of(hand) for hand in hands])
+    has_room, dealt = used.min() + 2 <= slots, sum(map(len, hands))
+    warning = _avoidable_loss(episodes, dealt, census, streams, slots) if has_room else None
+    return Deal(source, offset, mask, ends, entry, used, warning)
 
 
 def _slots_of(hand: list[_Episode]) -> int:
@@ -115,15 +118,25 @@ def _episodes(
     return episodes, np.where(is_entry, is_entry.cumsum(axis=1, dtype=np.int32) - 1, -1)
 
 
-def _warn_of_lost_streams(
-    left: list[_Episode], hands: list[list[_Episode]], census: TapeCensus, slots: int
-) -> None:
-    """In a task without episode ends, one lost beginning is a whole stream."""
-    lost = sum(x.blanks > 0 and x.stop + 1 == census.stored[x.stream] for x in left)
-    if lost and any(_slots_of(hand) + 2 <= slots for hand in hands):
-        warnings.warn(
+def _avoidable_loss(
+    episodes: list[_Episode], dealt: int, census: TapeCensus, streams: int, slots: int
+) -> str | None:
+    """Describes the large losses, which are usual in a task whose episodes are long or endless.
+
+    The first `dealt` episodes found a stream.
+    """
+    left = episodes[dealt:]
+    if lost := sum(x.blanks > 0 and x.stop + 1 == census.stored[x.stream] for x in left):
+        return (
             f"resize leaves out all steps of {lost} streams, though there is room. Each holds one "
             "episode whose beginning is overwritten, and this view can keep only one such episode "
-            "in a stream. To keep them all, do not lower the number of streams.",
-            stacklevel=5,
+            "in a stream. To keep them all, do not lower the number of streams."
         )
+    if too_long := [n for x in episodes[:dealt] if (n := _slots_of([x])) > slots]:
+        return (
+            f"resize leaves out at least {sum(too_long) - len(too_long) * slots:,} steps of "
+            "episodes that are longer than a new stream, though other streams have room. An "
+            "episode is never split among streams. For the longest to fit, use a capacity of "
+            f"{streams * max(too_long):,}."
+        )
+    return None

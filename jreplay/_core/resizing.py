@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -41,7 +42,9 @@ def resize(
         streams: New streams, as in `init`, for a run that resumes with more environments or fewer.
             This ends the open episodes. Episodes, or under `Items` the items, are then dealt to the
             new streams, newest first, until those are full. An episode is never split among
-            streams. This runs on the host, outside `jit`. `Windows` and `Reservoir` refuse it.
+            streams: one that does not fit loses its beginning, with a warning if it is longer than
+            a stream and others have room. This runs on the host, outside `jit`. `Windows` and
+            `Reservoir` refuse it.
 
     Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
@@ -54,7 +57,10 @@ def resize(
         return reslot(buffer, check_resize(buffer, capacity), keep_ids=False)
     shape = check_new_streams(buffer, streams)
     slots = check_capacity(capacity, shape, buffer._shard.view)
-    return restream(buffer, shape, slots, plan_deal(buffer, shape, slots))
+    deal = plan_deal(buffer, shape, slots)
+    if deal is not None and deal.warning:
+        warnings.warn(deal.warning, stacklevel=2)
+    return restream(buffer, shape, slots, deal)
 
 
 def check_resize(buffer: Buffer, capacity: Any) -> int:

@@ -242,6 +242,8 @@ class State:
         shape = resizing.check_new_streams(buffer, streams)
         slots = buffer.capacity if capacity is None else check_capacity(capacity, shape, self.view)
         deal = resizing.plan_deal(buffer, shape, slots)
+        if deal is not None and deal.warning:
+            warnings.warn(deal.warning, stacklevel=3)
         if capacity is None:  # Planned with room for all in any one stream, it needs less.
             needed = self.stage.config.slots if deal is None else int(deal.slots.max())
             slots = max(needed, buffer.capacity // math.prod(shape), self.view._least_slots())

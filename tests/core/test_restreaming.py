@@ -14,7 +14,7 @@ from tests.helpers.scenario import BATCH, Scenario, as_item, extend_to
 from tests.helpers.setups import KEY
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:resize leaves out all steps"),
+    pytest.mark.filterwarnings("ignore:resize leaves out"),
     pytest.mark.usefixtures("cpu_by_default"),
 ]
 
@@ -136,6 +136,19 @@ def test_losing_whole_streams_of_an_endless_task_is_told():
         buffer = jreplay.resize(buffer, 100, streams=())
     assert caught[0].filename == __file__
     assert jreplay.contents(buffer).action.tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.filterwarnings("error")
+def test_cutting_an_episode_that_is_longer_than_a_stream_is_told():
+    memory = Memory(12, view=Transitions())
+    memory.extend(episodes(10))
+    buffer, message = memory.to_buffer(), "at least 5 steps .* a capacity of 22"
+    with pytest.warns(UserWarning, match=message) as caught:
+        cut = jreplay.resize(buffer, 12, streams=2)
+        memory.resize(12, streams=2)
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    assert jreplay.contents(cut).action.tolist() == [5, 6, 7, 8, 9]
+    assert jreplay.size(jreplay.resize(buffer, 22, streams=2)) == 10
 
 
 @pytest.mark.parametrize(
