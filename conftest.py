@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jreplay
+import jreplay.flashbax as fbx
 from jreplay import dqn
 from jreplay._kernels import platforms
 
@@ -100,4 +101,4 @@ def _docstring_names(doctest_namespace):
         truncated=False,
     )
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jreplay=jreplay, step=step)
-    doctest_namespace.update(dqn=dqn, nnx=nnx, optax=optax, key=jax.random.key(0))
+    doctest_namespace.update(dqn=dqn, fbx=fbx, nnx=nnx, optax=optax, key=jax.random.key(0))

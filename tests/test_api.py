@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 
 import jreplay
-from jreplay import dqn
+from jreplay import dqn, flashbax
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jreplay, dqn)
+    for module in (jreplay, dqn, flashbax)
     for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
 }
+DROP_IN_MODULES = [x for x in vars(flashbax.buffers).values() if inspect.ismodule(x)]
 # Users get these from functions and never build them, so only their public fields are pinned.
 MADE_FOR_USERS = (jreplay.Buffer, dqn.Learner)
 
@@ -37,6 +39,8 @@ def surface():
     for name, _ in inspect.getmembers(jreplay.Buffer, lambda x: isinstance(x, property)):
         if not name.startswith("_"):
             yield f"jreplay.Buffer.{name}"
+    for module in DROP_IN_MODULES:
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
     for name, method in inspect.getmembers(jreplay.Memory, inspect.isroutine):
         if not name.startswith("_"):
             yield f"jreplay.Memory.{name}{signature(method)}"
@@ -79,9 +83,9 @@ def test_a_change_that_breaks_callers_is_noticed(new):
 
 
 def test_nothing_else_looks_public():
-    for module in (jreplay, dqn):
+    for module in (jreplay, dqn, flashbax, *DROP_IN_MODULES):
         names = {name for name in vars(module) if not name.startswith("_")}
-        assert names - {"dqn"} == set(module.__all__)
+        assert names - {"dqn", "flashbax"} == set(module.__all__)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -91,7 +95,8 @@ def test_a_public_name_has_an_example(name):
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: (\S+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(PUBLIC)
+    state = "jreplay.flashbax.buffers.trajectory_buffer.TrajectoryBufferState"
+    assert sorted(listed) == sorted([*PUBLIC, state])
 
 
 def test_the_package_knows_its_version_and_ships_its_types():

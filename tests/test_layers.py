@@ -46,3 +46,8 @@ def test_imports_point_one_way():
 def test_one_part_alone_knows_of(pattern, owner):
     users = [name for name, path in FILES.items() if re.search(pattern, path.read_text())]
     assert users and all(name.startswith(owner) for name in users), users
+
+
+def test_nothing_imports_flashbax():
+    statement = re.compile(r"^\s*(from|import) flashbax\b", re.MULTILINE)
+    assert [name for name, path in FILES.items() if statement.search(path.read_text())] == []

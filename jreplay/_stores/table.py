@@ -43,6 +43,14 @@ class Table(Store):
     def truncate(self, mask: jax.Array) -> tuple[Self, None]:
         return self, None
 
+    def next_row(self) -> jax.Array:
+        """The row of its own that each stream writes next, unless the rule picks another."""
+        return wrap(self.ring.tail + self.ring.held, self.ring.slots)
+
+    def oldest_entry_row(self) -> jax.Array:
+        """The row of its own at which each stream's oldest entry is."""
+        return self.ring.tail
+
     def _oldest(self, number: int) -> jax.Array:
         offset = iota(number)[:, None]
         position = jnp.where(offset < self.ring.held[None], self.ring.at(offset), NOWHERE)

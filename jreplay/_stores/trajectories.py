@@ -64,6 +64,15 @@ class Trajectories(Store):
     def _newest(self) -> Cursor:
         return newest_rows(self.head, self.stored, self.ring.slots)
 
+    def next_row(self) -> jax.Array:
+        """The row of its own that each stream writes next."""
+        return wrap(self.head + 1, self.ring.slots)
+
+    def oldest_entry_row(self) -> jax.Array:
+        """The row of its own at which each stream's oldest window starts."""
+        behind = self.since_entry + self.stride * (self.ring.held - 1)
+        return wrap(self.head - behind, self.ring.slots)
+
     def windows(self, position: jax.Array, *, time_major: bool = False) -> jax.Array:
         """The rows of these entries' windows, `[B, length]` or `[length, B]`."""
         stream, rows = self.ring.stream_of(position), self.ring.slots
@@ -112,8 +121,12 @@ class Trajectories(Store):
 
     def cleared(self) -> Self:
         zeros = jnp.zeros_like(self.stored)
-        ring = self.ring.cleared()
-        return self.replace(ring=ring, stored=zeros, since_entry=zeros + (self.stride - 1))
+        return self.replace(
+            ring=self.ring.cleared(),
+            head=zeros + (self.ring.slots - 1),
+            stored=zeros,
+            since_entry=zeros + (self.stride - 1),
+        )
 
     def check_deal(self, dropped: int) -> None:
         raise ValueError(

@@ -1,0 +1,66 @@
+"""An unsharded buffer of `Items` or `Windows` seen as flashbax sees it: a ring of rows per stream.
+
+The functions that only read also take a stack of buffers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jreplay._base.pytree import PyTree
+from jreplay._core.buffer import Buffer
+from jreplay._kernels import NOWHERE, iota, put
+from jreplay._stores.table import Table
+from jreplay._stores.trajectories import Trajectories
+
+
+class Marks(NamedTuple):
+    """Where each stream stands, as arrays `[streams]`. Rows count from the stream's own first."""
+
+    next_row: jax.Array
+    rows_in_use: jax.Array
+    drawable: jax.Array
+    oldest_entry_row: jax.Array
+    oldest_serial: jax.Array
+
+
+def _store_of(buffer: Buffer) -> Table | Trajectories:
+    store = buffer._shard.store
+    assert isinstance(store, Table | Trajectories)
+    return store
+
+
+def marks(buffer: Buffer) -> Marks:
+    """Returns the counters of the rings."""
+    store = _store_of(buffer)
+    return Marks(
+        next_row=store.next_row(),
+        rows_in_use=store.ring.slots - store.space(),
+        drawable=store.ring.ready,
+        oldest_entry_row=store.oldest_entry_row(),
+        oldest_serial=store.ring.serial,
+    )
+
+
+@jax.jit
+def all_rows(buffer: Buffer) -> PyTree:
+    """Returns leaves `[streams, rows, ...]`, in the order of storage, unused rows included."""
+    if buffer._stacked:
+        return jax.vmap(all_rows)(buffer)
+    store = _store_of(buffer)
+    return store.columns.read(iota(store.ring.positions).reshape(store.ring.streams, -1))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
+    """Gives today's default priority to the incomplete windows that so many steps can complete."""
+    shard, store = buffer._shard, _store_of(buffer)
+    if shard.priority is None or not isinstance(store, Trajectories) or store.length == 1:
+        return buffer
+    most = -(-min(steps, store.length - 1) // store.stride)
+    offset, position = store.ring.band(store.ring.ready, most)
+    position = jnp.where(offset < store.ring.held[None], position, NOWHERE)
+    priority = put(shard.priority, position, jnp.full(position.shape, shard.max_priority))
+    return buffer.replace(_shard=shard.replace(priority=priority))

@@ -1,0 +1,14 @@
+"""The names that scripts import from `flashbax.buffers.flat_buffer`."""
+
+from jreplay._dropin.makers import make_flat_buffer
+from jreplay._dropin.records import ExperiencePair, TrajectoryBuffer, TransitionSample
+from jreplay._dropin.state import Experience, TrajectoryBufferState
+
+__all__ = [
+    "Experience",
+    "ExperiencePair",
+    "TrajectoryBuffer",
+    "TrajectoryBufferState",
+    "TransitionSample",
+    "make_flat_buffer",
+]

@@ -1,0 +1,13 @@
+"""The names that scripts import from `flashbax.buffers.prioritised_item_buffer`."""
+
+from jreplay._dropin.makers import make_prioritised_item_buffer
+from jreplay._dropin.records import PrioritisedTrajectoryBuffer, PrioritisedTrajectoryBufferSample
+from jreplay._dropin.state import Experience, PrioritisedTrajectoryBufferState
+
+__all__ = [
+    "Experience",
+    "PrioritisedTrajectoryBuffer",
+    "PrioritisedTrajectoryBufferSample",
+    "PrioritisedTrajectoryBufferState",
+    "make_prioritised_item_buffer",
+]

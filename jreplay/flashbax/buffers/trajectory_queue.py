@@ -1,0 +1,13 @@
+"""The names that scripts import from `flashbax.buffers.trajectory_queue`."""
+
+from jreplay._dropin.makers import make_trajectory_queue
+from jreplay._dropin.records import TrajectoryQueue, TrajectoryQueueSample
+from jreplay._dropin.state import Experience, TrajectoryQueueState
+
+__all__ = [
+    "Experience",
+    "TrajectoryQueue",
+    "TrajectoryQueueSample",
+    "TrajectoryQueueState",
+    "make_trajectory_queue",
+]
