@@ -6,10 +6,12 @@ python -m benchmarks.datasets
 import argparse
 import contextlib
 import io
+import os
 import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -18,7 +20,7 @@ import numpy as np
 import jreplay
 
 MOST_RATIO = 2
-SOURCES = ("dict", "npz", "hdf5", "hdf5-gzip", "vault")
+SOURCES = ("dict", "npz", "hdf5", "hdf5-gzip", "robomimic", "vault", "minari")
 
 
 def dataset(steps, features, episode):
@@ -35,6 +37,41 @@ def dataset(steps, features, episode):
     }
 
 
+def episodes(columns):
+    stops = np.flatnonzero(columns["timeouts"][:-1]) + 1
+    parts = zip(*(np.split(column, stops) for column in columns.values()), strict=True)
+    return [dict(zip(columns, part, strict=True)) for part in parts]
+
+
+def write_minari(columns, folder):
+    import minari
+    from gymnasium.spaces import Box
+
+    os.environ["MINARI_DATASETS_PATH"] = str(folder)
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations=np.concatenate([x["observations"][:1], x["next_observations"]]),
+            actions=x["actions"],
+            rewards=x["rewards"],
+            terminations=x["terminals"],
+            truncations=x["timeouts"],
+        )
+        for x in episodes(columns)
+    ]
+    obs, action = (Box(-np.inf, np.inf, columns[x].shape[1:]) for x in ("observations", "actions"))
+    with warnings.catch_warnings(action="ignore"):  # Minari asks for an author and a link.
+        return minari.create_dataset_from_buffers(
+            "all-v0", buffers, observation_space=obs, action_space=action
+        )
+
+
+def write_robomimic(columns, file):
+    names = {"observations": "obs/x", "next_observations": "next_obs/x", "terminals": "dones"}
+    for i, episode in enumerate(episodes(columns)):
+        del episode["timeouts"]
+        file.update({f"data/demo_{i}/{names.get(name, name)}": x for name, x in episode.items()})
+
+
 def write(source, columns, folder):
     """Returns the reader for this kind of source, and its argument."""
     path = folder / source
@@ -43,6 +80,8 @@ def write(source, columns, folder):
     if source == "npz":
         np.savez(path, **columns)
         return jreplay.from_arrays, path.with_suffix(".npz")
+    if source == "minari":
+        return jreplay.from_minari, write_minari(columns, folder)
     if source == "vault":
         from flashbax.buffers.trajectory_buffer import TrajectoryBufferState
         from flashbax.vault import Vault
@@ -55,8 +94,11 @@ def write(source, columns, folder):
     import h5py
 
     with h5py.File(path, "w") as file:
-        for name, column in columns.items():
-            file.create_dataset(name, data=column, compression=source.partition("-")[2] or None)
+        if source == "robomimic":
+            write_robomimic(columns, file)
+        else:
+            for name, column in columns.items():
+                file.create_dataset(name, data=column, compression=source.partition("-")[2] or None)
     return jreplay.from_arrays, path
 
 
