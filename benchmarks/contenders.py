@@ -37,6 +37,8 @@ SAMPLERS = {
     "prioritized": jreplay.Prioritized(alpha=ALPHA, beta=BETA),
     "ranked": jreplay.Ranked(),
 }
+ORDERS = ("add first", "cond", "sample first")
+"""How scripts arrange a cycle. Under "cond", they learn inside `lax.cond(can_sample, ...)`."""
 
 
 def as_item(case, step):
@@ -69,9 +71,7 @@ def with_jreplay(case):
     return filled(case, empty_buffer(case), extend), cycle
 
 
-def _flashbax_buffer(case, device):
-    import flashbax as fbx
-
+def _flashbax_buffer(case, device, fbx):
     options = {"priority_exponent": ALPHA, "device": device} if case.weighted else {}
     if case.view == "items":
         make = fbx.make_prioritised_item_buffer if case.weighted else fbx.make_item_buffer
@@ -103,10 +103,12 @@ def stacked_transition(window):
     }
 
 
-def with_flashbax(case, device=None):
+def with_flashbax(case, device=None, library="flashbax", order="add first"):
+    """The cycle in flashbax's words. `library` may be the drop-in, and `order` is one of ORDERS."""
+    fbx = importlib.import_module(library)
     # flashbax falls back to its CPU code for a device that JAX does not list.
     with mock.patch("jax.devices"):
-        buffer = _flashbax_buffer(case, device or jax.default_backend())
+        buffer = _flashbax_buffer(case, device or jax.default_backend(), fbx)
 
     def stored(step):  # Its episodic buffers take the next observation from the next step.
         return {k: v for k, v in step.items() if k != "next_obs" or case.view == "items"}
@@ -115,7 +117,19 @@ def with_flashbax(case, device=None):
         return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(steps)))
 
     def cycle(state, step, key):
-        state = extend(state, jax.tree.map(lambda x: x[None], step))
+        steps = jax.tree.map(lambda x: x[None], step)
+        if order == "sample first":
+            state, error = learn(state, key)
+            return extend(state, steps), error
+        state = extend(state, steps)
+        if order == "cond":
+            return jax.lax.cond(buffer.can_sample(state), learn, rest, state, key)
+        return learn(state, key)
+
+    def rest(state, key):
+        return state, jnp.zeros(case.batch)
+
+    def learn(state, key):
         batch = buffer.sample(state, key)
         data = batch.experience
         if case.view == "transitions":

@@ -1,6 +1,7 @@
 """The measurements. Each suite yields the rows of one table."""
 
 import dataclasses
+import functools
 import importlib.util
 import math
 import statistics
@@ -12,7 +13,7 @@ import numpy as np
 
 import jreplay
 from benchmarks import compiling, devices
-from benchmarks.contenders import contenders_on, empty_buffer, with_jreplay
+from benchmarks.contenders import ORDERS, contenders_on, empty_buffer, with_flashbax, with_jreplay
 from benchmarks.from_python import Looped, with_cpprb, with_memory, without_buffer
 from benchmarks.timing import Compiled, race
 from benchmarks.training import SAMPLERS, dqn_training
@@ -60,6 +61,34 @@ def cycle(effort):
         del runners["floor"]
         seconds = {f"{name} compile s": round(r.compile_seconds, 2) for name, r in runners.items()}
         yield {"case": str(effort.sized(case)), **row, **seconds}
+
+
+def dropin(effort):
+    """The cycle in flashbax's words, on the drop-in and on flashbax, beside the native one."""
+    if not _has("flashbax"):
+        return
+    for case in (effort.sized(case) for case in CASES if not case.buffers):
+        for order in ORDERS:
+            found = {
+                name: functools.partial(with_flashbax, library=library, order=order)
+                for name, library in (("drop-in", "jreplay.flashbax"), ("flashbax", "flashbax"))
+            }
+            cycles = effort.cycles(case)
+            if order == "add first":
+                found["native"] = with_jreplay
+            elif (case.streams, case.batch) != (16, 256):
+                continue
+            else:  # These orders may copy the buffer at every cycle.
+                cycles = max(cycles // 16, 2)
+            timings = race({n: Compiled(c, case, cycles) for n, c in found.items()}, effort.rounds)
+            native = timings.get("native")
+            yield {
+                "case": str(case),
+                "order": order,
+                **{f"{name} µs": _micro(timings[name]) for name in ("drop-in", "flashbax")},
+                "times as fast": round(timings["flashbax"]["ratio"], 2),
+                "over native": round(1 / native["ratio"], 2) if native else "",
+            }
 
 
 def samplers(effort):
@@ -189,5 +218,16 @@ def tpu(effort):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (cycle, samplers, scaling, training, python, extend, bookkeeping, h100, tpu)
+    for suite in (
+        cycle,
+        dropin,
+        samplers,
+        scaling,
+        training,
+        python,
+        extend,
+        bookkeeping,
+        h100,
+        tpu,
+    )
 }
