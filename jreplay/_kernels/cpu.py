@@ -22,7 +22,7 @@ def materialize(value: jax.Array) -> jax.Array:
     XLA repeats arithmetic inside every kernel that reads it, but never a gather. A gather that must
     first work out its indices runs ten times slower than one that only reads them.
     """
-    return by_platform(value, plain=_same, cpu=_gathered)
+    return by_platform(value, plain=_same, cpu=_gathered) if value.size else value
 
 
 def _same(value: jax.Array) -> jax.Array:
