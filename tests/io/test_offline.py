@@ -240,6 +240,8 @@ def test_only_a_reservoir_may_drop_steps():
         ({"timeouts": None, "next_observations": None}, "timeouts or next_observations"),
         ({"timeouts": None, "truncations": np.zeros(20)}, "truncations but none named timeouts"),
         ({"next_observations": None, "next_obs": np.zeros(20)}, "none named next_observations"),
+        ({"next_observations": None, "next.obs": np.zeros(20)}, "named next.obs but none"),
+        ({"rewards": np.array(["1,5"] * 20, object)}, "rewards .* got text such as '1,5'"),
         ({"actions": np.zeros(19)}, "actions has 19 rows, but observations has 20"),
         ({"extras": {"a": np.zeros(20), "b": np.zeros(21)}}, "extras/b has 21 rows"),
         ({"actions": [[0]] * 19 + [[0, 1]]}, "actions must be an array"),

@@ -82,9 +82,10 @@ def _check_names(names: list[str]) -> None:
             f"Pass a dict that gives the columns these names.{hint}"
         )
     for name, pattern in _OPTIONAL.items():
-        if name not in names and (alike := next(filter(pattern.fullmatch, names), None)):
+        alike = [x for x in names if pattern.fullmatch(re.sub(r"\W+", "_", x.strip()))]
+        if name not in names and alike:
             raise ValueError(
-                f"The data has a column named {alike} but none named {name}. "
+                f"The data has a column named {alike[0]} but none named {name}. "
                 "Pass a dict that renames it, or leaves it out."
             )
 

@@ -96,7 +96,7 @@ def _chunks(
     """Yields the arguments of `extend`. They all have one shape, so that it compiles once."""
     parts, size = len(bounds) - 1, _item_bytes(recording.fields)
     length = min(max(rows_at_once(recording.fields) // parts, 1), int(np.diff(bounds).max()))
-    filled = np.count_nonzero(np.diff(bounds))  # There may be fewer episodes than streams.
+    filled = int(np.count_nonzero(np.diff(bounds)))  # There may be fewer episodes than streams.
     ahead = min(_RUN_BYTES * (parts - 1), _READ_BYTES) // (filled * size * length)
     for rows, counts in sweep(bounds, length * max(ahead, 1)):
         items, starts = recording.read(rows), np.cumsum(counts) - counts

@@ -130,6 +130,11 @@ def arrays_at(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
             "as a dict, and rows as a list or one array."
         )
     value = _as_lists(value)
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        raise TypeError(
+            f"{name} must be an array or a number, got text such as {value[0]!r}. Convert it to "
+            "numbers."
+        )
     if isinstance(value, jax.Array) or not isinstance(getattr(value, "dtype", None), np.dtype):
         value = np.asarray(as_array(name, value))
     if not value.shape:
