@@ -1,26 +1,19 @@
-"""The DQN learner: its state and its update."""
+"""The DQN learner's state: making it, and reading its network."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
-from jreplay._base.peers import Peers, mark_varying
+from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
-from jreplay._base.records import Batch, Transition
-from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
-from jreplay._learning.networks import Blueprint, take_apart
-from jreplay._learning.values import check_transition, target_of, value_of
-
-_LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
+from jreplay._learning.heads import LOSSES, Categorical, Head, Quantiles, Scalar
+from jreplay._learning.model import Model, widened
+from jreplay._learning.networks import Blueprint
+from jreplay._learning.parts import take_all_apart
 
 
 class Learner(Node):
@@ -29,7 +22,8 @@ class Learner(Node):
     What is inside the first three fields is up to Flax and Optax.
 
     Attributes:
-        params: The online network's parameters.
+        params: The online network's parameters. With a mixer that learns, a dict of the
+            `"network"`'s and the `"mixer"`'s.
         target_params: The target network's, in at least 32 bits.
         opt_state: The optimizer's state.
         updates: `int32[]`, the optimizer steps taken, which stops at `2**31 - 1`.
@@ -52,21 +46,32 @@ class Learner(Node):
     _double: bool = static()
     _loss: str = static()
     _target_period: int = static()
+    # Saved learners must keep opening, so a new field is static and has a default.
+    _head: Head | None = static(default=None)
+    _mixer: Blueprint | str | None = static(default=None)
+
+    @property
+    def _model(self) -> Model:
+        return Model(self._blueprint, self._head or Scalar(self._loss), self._mixer)
 
     def __repr__(self) -> str:
         number = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
-        return f"Learner({number} parameters, double={self._double}, loss={self._loss!r})"
+        options = f"loss={self._loss!r}" if self._head is None else f"head={self._head}"
+        if self._mixer is not None:
+            options += ", mixer='sum'" if self._mixer == "sum" else ", mixer=<module>"
+        return f"Learner({number} parameters, double={self._double}, {options})"
 
 
 class Metrics(Node):
-    """What `dqn.update` reports, as scalars. Means are over the batch's valid rows.
+    """What `dqn.update` reports, as scalars. Means are over the rows that are valid and finite.
 
     Attributes:
-        loss: The importance-weighted loss.
+        loss: The importance-weighted loss. NaN if an action is out of range.
         q: The mean value of the actions taken.
-        td_error: The mean absolute TD error.
+        td_error: The mean absolute TD error. With a head, that of the expected returns.
         grad_norm: The gradient's global norm, before the optimizer.
-        learned: False while the buffer was too small, and nothing changed.
+        learned: False if the learner did not change: the buffer was too small, no row was valid
+            and finite, or the gradient was not finite.
 
     Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
@@ -91,12 +96,17 @@ def init(
     loss: str = "huber",
     tau: ArrayLike | None = None,
     target_period: int | None = None,
+    head: Categorical | Quantiles | None = None,
+    mixer: Any = None,
+    mixer_variables: Any = None,
+    rngs: str | tuple[str, ...] | None = None,
+    mutable: str | type | tuple[str | type, ...] | None = None,
 ) -> Learner:
     """Returns a learner for your network, whose arrays it copies.
 
     Args:
         network: An NNX or Linen module from observations `[B, ...]` to values `[B, actions]`.
-            Only its parameters learn. Other variables stay fixed, and NNX runs in `eval` mode.
+            A value of `-inf` marks an illegal action.
         optimizer: Any Optax optimizer. Its schedules count the updates that learned.
         variables: For Linen only: the result of `network.init`.
         double: Let the online network choose the next action (van Hasselt et al., 2016).
@@ -104,6 +114,19 @@ def init(
         tau: Move the target network this fraction of the way at every update. May be traced.
             The default is 0.005.
         target_period: In place of `tau`: copy the online network every so many updates.
+        head: `Categorical` or `Quantiles`, to learn the distribution of returns. The network then
+            gives `[B, actions, atoms]`, and the head brings its own loss.
+        mixer: For a team with one reward. The network then gives `[B, agents, actions]`, and
+            actions are `[B, agents]`. `"sum"` adds the agents' values (VDN). A module
+            `(q[B, agents], obs) -> [B]` learns with the network and has a target copy (QMIX); it
+            must not decrease in any agent's value.
+        mixer_variables: For a Linen mixer only: the result of `mixer.init`.
+        rngs: The random streams that get fresh keys at every pass, for noisy layers and dropout.
+            By default there are none, and an NNX module that holds a stream causes a warning.
+            `()` says that this is meant.
+        mutable: The collections that an update may change: `"batch_stats"`, any other collection
+            of Linen, or a subclass of `nnx.Variable`. By default there are none, and batch
+            statistics cause a warning. `()` says that this is meant.
 
     Examples:
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
@@ -117,22 +140,33 @@ def init(
         raise ValueError("Pass tau for Polyak averaging or target_period for copies, not both.")
     if tau is None:
         tau = 0.005 if target_period is None else 1.0
-    blueprint, params, others = take_apart(network, variables)
+    loss = checks.one_of("loss", loss, *LOSSES)
+    _check_head(head, loss, mixer)
+    modules = {"network": (network, variables)}
+    if mixer is not None and not isinstance(mixer, str):
+        modules["mixer"] = mixer, mixer_variables
+    elif mixer not in (None, "sum"):
+        raise ValueError(f"mixer must be 'sum' or a Flax module, got {mixer!r}.")
+    elif mixer_variables is not None:
+        raise ValueError(f"mixer_variables is for a Linen mixer, but mixer is {mixer!r}.")
+    parts = take_all_apart(modules, rngs, mutable)
+    mixer = parts["mixer"][0] if "mixer" in parts else mixer
+    model = Model(parts["network"][0], head or Scalar(loss), mixer)
+    params, others = model.pack({name: arrays for name, (_, arrays) in parts.items()})
     learner = Learner(
         params=params,
-        # In 16 bits, the small steps of Polyak averaging would round to nothing.
-        target_params=jax.tree.map(
-            lambda x: x.astype(jnp.float32) if x.itemsize < 4 else x, params
-        ),
+        target_params=widened(params),
         opt_state=optimizer.init(params),
         updates=jnp.int32(0),
         _others=others,
         _tau=jnp.asarray(checks.real_number("tau", tau, most=1)),
         _since_move=jnp.int32(0),
-        _blueprint=blueprint,
+        _blueprint=model.network,
         _optimizer=optimizer,
         _double=checks.switch("double", double),
-        _loss=checks.one_of("loss", loss, *_LOSSES),
+        _loss=loss,
+        _head=head,
+        _mixer=mixer,
         _target_period=1
         if target_period is None
         else checks.whole_number("target_period", target_period),
@@ -141,7 +175,21 @@ def init(
     return mark_varying(jax.tree.map(jnp.copy, learner))
 
 
-def _check_learner(learner: Learner) -> None:
+def _check_head(head: Any, loss: str, mixer: Any) -> None:
+    if head is None:
+        return
+    checks.instance("head", head, Head, "dqn.Categorical(atoms, low, high) or dqn.Quantiles(number)")
+    if loss != "huber":
+        raise ValueError(f"{head} brings its own loss. Leave out loss={loss!r}.")
+    if mixer is not None:
+        raise ValueError(
+            "Pass a head or a mixer, not both: a mixer combines the agents' expected returns, "
+            "which do not determine the distribution of the team's return."
+        )
+
+
+def check_learner(learner: Learner) -> None:
+    """Refuses anything but one learner."""
     checks.instance("learner", learner, Learner, "a Learner from jreplay.dqn.init")
     if learner.updates.ndim:
         raise ValueError(
@@ -150,21 +198,32 @@ def _check_learner(learner: Learner) -> None:
         )
 
 
-def q_values(learner: Learner, obs: PyTree) -> jax.Array:
+def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> jax.Array:
     """Returns the online network's values `[B, actions]` for observations `[B, ...]`.
+
+    With a head, they are the means of the distributions. With a mixer, they are each agent's own,
+    `[B, agents, actions]`. Batch statistics are read, and never changed.
+
+    Args:
+        learner: The learner.
+        obs: The observations.
+        key: Seeds the streams named in `dqn.init(rngs=...)`. Without it, dropout is off, and a
+            layer that still draws noise is an error.
 
     Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
         >>> dqn.q_values(learner, jnp.zeros((16, 4))).shape
         (16, 2)
     """
-    _check_learner(learner)
-    return _q_values(learner, obs)
+    check_learner(learner)
+    return _q_values(learner, obs, None if key is None else checks.random_key("key", key))
 
 
 @jax.jit
-def _q_values(learner: Learner, obs: PyTree) -> jax.Array:
-    return learner._blueprint.apply(learner.params, learner._others, obs)
+def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+    model = learner._model
+    output, _ = model.output(model.online(learner.params, learner._others), obs, key)
+    return model.head._mean(output)
 
 
 def network(learner: Learner) -> Any:
@@ -175,154 +234,6 @@ def network(learner: Learner) -> Any:
         >>> dqn.network(learner)(jnp.zeros(4)).shape
         (2,)
     """
-    _check_learner(learner)
-    return learner._blueprint.build(*jax.tree.map(jnp.copy, (learner.params, learner._others)))
-
-
-def update(
-    learner: Learner,
-    buffer: Buffer,
-    key: jax.Array,
-    batch_size: int,
-    *,
-    beta: ArrayLike | None = None,
-    min_size: ArrayLike | None = None,
-    transform: Callable[[Any], Transition] | None = None,
-) -> tuple[Learner, Buffer, Metrics]:
-    """Samples a batch, steps the optimizer and the target network, and writes priorities back.
-
-    The loss is the mean of `weight * loss(reward + discount * value(next_obs) - Q(obs, action))`.
-    With a sharded buffer, each device takes the gradient of its own rows, and they are averaged.
-
-    Args:
-        learner: The learner.
-        buffer: A buffer with any sampler, whose batches are `Transition`s.
-        key: A PRNG key.
-        batch_size: Static.
-        beta: As in `jreplay.sample`.
-        min_size: Until the buffer has so many positions to draw, the learner and the buffer come
-            back as they were. The default is `batch_size`.
-        transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards, or to
-            relabel goals. Outside `jit`, pass the same function each time to compile once.
-
-    Returns:
-        The new learner, the new buffer and `Metrics`.
-
-    Examples:
-        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
-        >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions()), step)
-        >>> learner, buffer, metrics = dqn.update(learner, buffer, key, 32, min_size=1)
-        >>> print(metrics.learned, learner.updates)
-        True 1
-    """
-    _check_learner(learner)
-    check_buffer(buffer)
-    # Under a view of episodes, each stream's newest observation starts no step.
-    most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
-    batch_size = checks.whole_number("batch_size", batch_size)
-    beta = None if beta is None else checks.real_number("beta", beta)
-    if min_size is None:
-        min_size = batch_size
-    if not checks.is_traced(min_size):
-        min_size = checks.whole_number("min_size", min_size, least=0)
-        if min_size > most:
-            raise ValueError(
-                f"min_size is {min_size} (by default, batch_size), but the buffer's size is at "
-                f"most {most}, so learning would never start. Pass a smaller min_size."
-            )
-    return _update(learner, buffer, key, beta, min_size, batch_size=batch_size, transform=transform)
-
-
-@functools.partial(jax.jit, static_argnames=("batch_size", "transform"))
-def _update(
-    learner: Learner,
-    buffer: Buffer,
-    key: jax.Array,
-    beta: Any,
-    min_size: jax.Array,
-    *,
-    batch_size: int,
-    transform: Callable[[Any], Transition] | None,
-) -> tuple[Learner, Buffer, Metrics]:
-    batch = verbs.sample(buffer, key, batch_size, beta=beta)
-    data = batch.data if transform is None else transform(batch.data)
-    if not isinstance(data, Transition):
-        raise TypeError(
-            f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
-            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
-        )
-    # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
-    learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
-    grads, errors, metrics = config.run(
-        functools.partial(_gradient, config.peers),
-        (learner.replace(opt_state=None), batch.replace(data=data)),
-        splits=(None, 0),
-        results=(None, 0, None),
-    )
-    stepped = _step(learner, grads)
-    ready = (verbs.size(buffer) >= min_size) & jnp.any(batch.valid)
-    learner = jax.tree.map(lambda new, old: jnp.where(ready, new, old), stepped, learner)
-    # A `cond` around the write would copy the buffer under `vmap`.
-    buffer = verbs.update(buffer, batch.id, errors, mask=ready)
-    return learner, buffer, metrics.replace(learned=ready)
-
-
-def _gradient(peers: Peers, learner: Learner, batch: Batch) -> tuple[PyTree, jax.Array, Metrics]:
-    """From one shard's rows, returns the gradient and metrics of all, and these rows' errors."""
-    data: Transition = batch.data
-
-    def values(params: PyTree, obs: PyTree) -> jax.Array:
-        return learner._blueprint.apply(params, learner._others, obs)
-
-    def total(rows: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.where(batch.valid, rows.astype(jnp.float32), 0))
-
-    valid = total(batch.valid)
-
-    target_params = jax.tree.map(
-        lambda x, like: x.astype(like.dtype), learner.target_params, learner.params
-    )
-    next_q = values(target_params, data.next_obs)
-    check_transition(data, next_q)
-    chooser = values(learner.params, data.next_obs) if learner._double else None
-    target = target_of(data, next_q, chooser)
-
-    def objective(params: PyTree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        q = value_of(values(params, data.obs), data.action).astype(target.dtype)
-        chex.assert_equal_shape([q, target, batch.weight])
-        errors = target - q
-        loss = total(batch.weight.astype(q.dtype) * _LOSSES[learner._loss](errors))
-        # The weights allow for uneven shards, so each has an equal say, and an empty one adds 0.
-        return loss / (jnp.maximum(valid, 1) * peers.count), (q, errors)
-
-    (loss, (q, errors)), grads = jax.value_and_grad(objective, has_aux=True)(learner.params)
-    grads, loss, q_sum, error_sum, valid = peers.sum(
-        (grads, loss, total(q), total(jnp.abs(errors)), valid)
-    )
-    metrics = Metrics(
-        loss=loss,
-        q=q_sum / jnp.maximum(valid, 1),
-        td_error=error_sum / jnp.maximum(valid, 1),
-        grad_norm=jnp.sqrt(sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in jax.tree.leaves(grads))),
-        learned=jnp.bool_(True),
-    )
-    return grads, errors, metrics
-
-
-def _step(learner: Learner, grads: PyTree) -> Learner:
-    changes, opt_state = learner._optimizer.update(grads, learner.opt_state, learner.params)
-    params = optax.apply_updates(learner.params, changes)
-    since_move = (learner._since_move + 1) % learner._target_period
-
-    def move(target: jax.Array, online: jax.Array) -> jax.Array:
-        tau = learner._tau.astype(target.dtype)
-        moved = tau * online.astype(target.dtype) + (1 - tau) * target
-        return jnp.where(since_move == 0, moved, target)
-
-    return learner.replace(
-        params=params,
-        target_params=jax.tree.map(move, learner.target_params, params),
-        opt_state=opt_state,
-        updates=optax.safe_increment(learner.updates),
-        _since_move=since_move,
-    )
+    check_learner(learner)
+    variables = learner._model.online(learner.params, learner._others)["network"]
+    return learner._blueprint.build(jax.tree.map(jnp.copy, variables))

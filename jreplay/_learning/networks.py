@@ -1,8 +1,9 @@
-"""NNX and Linen networks as pure functions of their variables."""
+"""NNX and Linen modules as pure functions of their variables."""
 
 import dataclasses
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +12,36 @@ from flax import linen
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import is_key
 from jreplay._compat import versions
+from jreplay._learning import with_linen, with_nnx
+
+
+class Variables(NamedTuple):
+    """The arrays of one module."""
+
+    params: PyTree
+    others: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """A network without its arrays: a Linen module or an NNX graph."""
+    """A module without its arrays: a Linen module or an NNX graph.
+
+    Its *statistics* are those of its other variables that an update may change.
+    """
 
     definition: Any
     key_dtypes: tuple[Any, ...]
     """For each other variable, None unless it is a typed key. Serializers need those as data."""
+    rngs: tuple[str, ...] = ()
+    mutable: tuple[Any, ...] = ()
+    statistics_at: tuple[int, ...] = ()
+    """The indices of the statistics among the leaves of the other variables."""
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self.key_dtypes, self.rngs, self.mutable, self.statistics_at
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Blueprint) or self.key_dtypes != other.key_dtypes:
+        if not isinstance(other, Blueprint) or self._settings() != other._settings():
             return False
         try:
             return bool(self.definition == other.definition)
@@ -32,63 +51,83 @@ class Blueprint:
     def __hash__(self) -> int:
         return hash(type(self.definition))  # A Linen module with a list attribute has no hash.
 
-    def build(self, params: PyTree, others: PyTree) -> Any:
+    def build(self, variables: Variables) -> Any:
         """Returns an NNX module, or Linen variables."""
-        leaves, structure = jax.tree.flatten(others)
+        leaves, structure = jax.tree.flatten(variables.others)
         leaves = [
             leaf if dtype is None else versions.wrap_key_data(leaf, dtype)
             for leaf, dtype in zip(leaves, self.key_dtypes, strict=True)
         ]
         others = jax.tree.unflatten(structure, leaves)
         if isinstance(self.definition, linen.Module):
-            return {**others, "params": params}
-        return versions.nnx_merge(self.definition, params, others)
+            return {**others, "params": variables.params}
+        return versions.nnx_merge(self.definition, variables.params, others)
 
-    def apply(self, params: PyTree, others: PyTree, obs: PyTree) -> jax.Array:
-        built = self.build(params, others)
+    def statistics(self, others: PyTree) -> list[jax.Array]:
+        leaves = jax.tree.leaves(others)
+        return [leaves[index] for index in self.statistics_at]
+
+    def with_statistics(self, others: PyTree, statistics: Sequence[jax.Array]) -> PyTree:
+        leaves, structure = jax.tree.flatten(others)
+        for index, leaf in zip(self.statistics_at, statistics, strict=True):
+            leaves[index] = leaf.astype(leaves[index].dtype)
+        return jax.tree.unflatten(structure, leaves)
+
+    def apply(
+        self, variables: Variables, *args: PyTree, key: jax.Array | None, training: bool = False
+    ) -> tuple[Any, list[jax.Array]]:
+        """Returns the module's output and its statistics, which change only in training."""
+        built, mutable = self.build(variables), self.mutable if training else ()
+        keys = {
+            name: None if key is None else jax.random.fold_in(key, number)
+            for number, name in enumerate(self.rngs)
+        }
         if isinstance(self.definition, linen.Module):
-            q = self.definition.apply(built, obs)
+            output, others = with_linen.call(self.definition, built, args, keys, mutable)
         else:
-            built.eval()  # The other variables are fixed, so dropout would repeat one mask.
-            q = built(obs)
-        if not isinstance(q, jax.Array):
-            raise TypeError(
-                f"The network must return one array [B, actions], got a {type(q).__name__}. "
-                "Wrap it in a module that returns the action values alone."
-            )
-        return q
+            output, others = with_nnx.call(built, args, keys, mutable)
+        return output, self.statistics(others if mutable else variables.others)
 
 
-def take_apart(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]:
-    """Returns the blueprint, the parameters and the other variables."""
-    if not isinstance(network, linen.Module):
-        return _take_apart_nnx(network, variables)
-    if variables is None or "params" not in variables:
-        raise ValueError(
-            "A Linen network needs variables=network.init(key, batch_of_observations)."
-        )
-    others = {name: value for name, value in variables.items() if name != "params"}
-    return _parts(network, variables["params"], others)
-
-
-def _take_apart_nnx(network: Any, variables: Any) -> tuple[Blueprint, PyTree, PyTree]:
+def take_apart(
+    name: str, module: Any, variables: Any, rngs: tuple[str, ...], mutable: tuple[Any, ...]
+) -> tuple[Blueprint, Variables]:
+    """Splits the "network" or the "mixer". The blueprint keeps the names that the module has."""
+    argument = "variables" if name == "network" else f"{name}_variables"
     # Whoever has an NNX module has imported NNX. It can fail to import beside a new release of
     # JAX, and that should not stop users of Linen.
     nnx: Any = sys.modules.get("flax.nnx")
-    if nnx is None or not isinstance(network, nnx.Module):
-        raise TypeError(f"network must be a Flax NNX or Linen module, got {network!r}.")
-    if variables is not None:
-        raise ValueError("variables is for Linen: an NNX network holds its own. Leave it out.")
-    graph, *states = nnx.split(network, nnx.Param, ...)
-    return _parts(graph, *map(versions.nnx_to_dict, states))
-
-
-def _parts(definition: Any, params: PyTree, others: PyTree) -> tuple[Blueprint, PyTree, PyTree]:
-    if not jax.tree.leaves(params):
+    if isinstance(module, linen.Module):
+        if variables is None or "params" not in variables:
+            inputs = "batch_of_observations" if name == "network" else "q, obs"
+            raise ValueError(f"A Linen {name} needs {argument}={name}.init(key, {inputs}).")
+        definition, params = module, variables["params"]
+        others = {kind: value for kind, value in variables.items() if kind != "params"}
+        collections = {kind: {kind: others[kind]} for kind in mutable if kind in others}
+    elif nnx is not None and isinstance(module, nnx.Module):
+        if variables is not None:
+            raise ValueError(f"{argument} is for Linen: an NNX {name} holds its own. Leave it out.")
+        definition, params, others = with_nnx.split(module)
+        collections, rngs = with_nnx.collections(module, mutable), with_nnx.resolve(module, rngs)
+    else:
+        raise TypeError(f"{name} must be a Flax NNX or Linen module, got {module!r}.")
+    if name == "network" and not jax.tree.leaves(params):
         raise ValueError("The network has no parameters to learn. In NNX, make them nnx.Param.")
-    # A weak type would not survive the first update, and a loop would trace again.
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
-    others = jax.tree.map(jnp.asarray, others)
-    key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for x in jax.tree.leaves(others))
-    others = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x.dtype) else x, others)
-    return Blueprint(definition, key_dtypes), params, others
+
+    changing = {path for tree in collections.values() for path in _paths(tree)}
+    statistics_at = tuple(index for index, path in enumerate(_paths(others)) if path in changing)
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, others))
+    key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for x in leaves)
+    leaves = [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves]
+    leaves = [_strong(x) if index in statistics_at else x for index, x in enumerate(leaves)]
+    blueprint = Blueprint(definition, key_dtypes, rngs, tuple(collections), statistics_at)
+    return blueprint, Variables(jax.tree.map(_strong, params), structure.unflatten(leaves))
+
+
+def _paths(tree: PyTree) -> list[str]:
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
+
+
+def _strong(leaf: Any) -> jax.Array:
+    """A weak type would not survive the first update, and a loop would trace again."""
+    return jnp.asarray(leaf, jnp.result_type(leaf))

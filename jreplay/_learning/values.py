@@ -43,16 +43,18 @@ def _epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: jax.Array) -> jax.Arr
     return (best + explores.astype(best.dtype) * (anything - best)).astype(jnp.int32)
 
 
-def check_transition(transition: Transition, q: jax.Array) -> None:
-    """Refuses a transition that does not fit action values `[B, actions]`."""
-    if q.ndim != 2:
+def check_transition(transition: Transition, q: jax.Array, *, team: bool = False) -> None:
+    """Refuses a transition that does not fit values `[B, actions]` or `[B, agents, actions]`."""
+    if q.ndim != 2 + team:
         raise ValueError(f"The action values must have shape [B, actions], got {q.shape}.")
     for name in ("action", "reward", "discount"):
         leaf = getattr(transition, name)
-        if getattr(leaf, "shape", None) != q.shape[:1]:
+        shape = q.shape[:-1] if name == "action" else q.shape[:1]
+        if getattr(leaf, "shape", None) != shape:
+            fix = "one action per agent, and one reward for the team" if team else "one scalar"
             raise ValueError(
-                f"The transition's {name} must have shape {q.shape[:1]} to go with action values "
-                f"{q.shape}, got {jax.tree.map(jnp.shape, leaf)}. Store one scalar per step."
+                f"The transition's {name} must have shape {shape} to go with action values "
+                f"{q.shape}, got {jax.tree.map(jnp.shape, leaf)}. Store {fix} per step."
             )
     if not jnp.issubdtype(transition.action.dtype, jnp.integer):
         raise TypeError(
@@ -61,25 +63,22 @@ def check_transition(transition: Transition, q: jax.Array) -> None:
         )
 
 
-def value_of(q: jax.Array, action: jax.Array) -> jax.Array:
-    """Returns `q[i, action[i]]`; NaN for an action out of range."""
-    index = action.astype(jnp.int32)[:, None]
-    return jnp.take_along_axis(q, jnp.where(index < 0, q.shape[1], index), axis=1)[:, 0]
+def outcome_of(output: jax.Array, action: jax.Array) -> jax.Array:
+    """Returns `output[i, action[i]]`, under any leading axes; NaN for an action out of range."""
+    axis = action.ndim
+    index = jnp.expand_dims(action.astype(jnp.int32), range(axis, output.ndim))
+    index = jnp.where(index < 0, output.shape[axis], index)
+    return jnp.take_along_axis(output, index, axis=axis).squeeze(axis)
 
 
-def _wide_enough(*values: jax.Array) -> type:
+def wide_enough(*values: jax.Array) -> type:
     """Integers and 16-bit floats would round a discount away."""
     return np.float64 if any(x.dtype == np.float64 for x in values) else np.float32
 
 
-def target_of(transition: Transition, next_q: jax.Array, chooser: jax.Array | None) -> jax.Array:
-    """Returns the Q-learning target `[B]`, without a gradient."""
-    best = jnp.argmax(next_q if chooser is None else chooser, axis=1)
-    dtype = _wide_enough(next_q)
-    discount = jnp.asarray(transition.discount, dtype)
-    # A terminal state may have no legal action, and 0 * -inf is NaN.
-    future = jnp.where(discount == 0, 0, discount * value_of(next_q, best).astype(dtype))
-    return lax.stop_gradient(jnp.asarray(transition.reward, dtype) + future)
+def backup(reward: jax.Array, discount: jax.Array, future: jax.Array) -> jax.Array:
+    """Returns `reward + discount * future`. Where the discount is 0, the future may be anything."""
+    return reward + jnp.where(discount == 0, 0, discount * future)
 
 
 def q_targets(
@@ -99,7 +98,8 @@ def q_targets(
     Args:
         q: `[B, actions]`, the current prediction for `transition.obs`.
         transition: `batch.data` from the `Transitions` view.
-        next_q: `[B, actions]`, the target network's values of `transition.next_obs`.
+        next_q: `[B, actions]`, the target network's values of `transition.next_obs`. An action
+            valued `-inf` is illegal, and a row with none legal has value 0.
         next_q_online: The online network's values of it. If given, these choose the best action,
             as in double Q-learning (van Hasselt et al., 2016).
 
@@ -134,8 +134,12 @@ def q_targets(
 def _q_targets(
     q: jax.Array, transition: Transition, next_q: jax.Array, chooser: jax.Array | None
 ) -> jax.Array:
-    dtype = _wide_enough(q, next_q)
-    target = target_of(transition, next_q.astype(dtype), chooser)
+    dtype = wide_enough(q, next_q)
+    next_q = next_q.astype(dtype)
+    future = outcome_of(next_q, jnp.argmax(next_q if chooser is None else chooser, axis=1))
+    future = jnp.where(jnp.isneginf(next_q).all(axis=1), 0, future)
+    reward, discount = (jnp.asarray(x, dtype) for x in (transition.reward, transition.discount))
+    target = backup(reward, discount, future)
     taken = (
         lax.broadcasted_iota(jnp.int32, q.shape, 1) == transition.action.astype(jnp.int32)[:, None]
     )

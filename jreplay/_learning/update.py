@@ -1,0 +1,190 @@
+"""One step of learning, from a buffer or from a ready batch."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jreplay._base import checks
+from jreplay._base.peers import Peers, mark_varying
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch, Transition
+from jreplay._core import verbs
+from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
+from jreplay._learning.gradient import Gradient, gradient
+from jreplay._learning.learner import Learner, Metrics, check_learner
+
+
+def update(
+    learner: Learner,
+    buffer: Buffer,
+    key: jax.Array,
+    batch_size: int,
+    *,
+    beta: ArrayLike | None = None,
+    min_size: ArrayLike | None = None,
+    transform: Callable[..., Transition] | None = None,
+    transform_args: tuple[PyTree, ...] = (),
+) -> tuple[Learner, Buffer, Metrics]:
+    """Samples a batch, steps the optimizer and the target network, and writes priorities back.
+
+    The loss is the mean of `weight * loss(reward + discount * value(next_obs) - Q(obs, action))`.
+    With a sharded buffer, each device takes the gradient of its own rows, and they are averaged.
+    A row whose data or target is not finite is left out, and its priority drops to 0. A gradient
+    that is still not finite skips the step.
+
+    Args:
+        learner: The learner.
+        buffer: A buffer with any sampler, whose batches are `Transition`s.
+        key: A PRNG key.
+        batch_size: Static.
+        beta: As in `jreplay.sample`.
+        min_size: Until the buffer has so many positions to draw, the learner and the buffer come
+            back as they were. The default is `batch_size`.
+        transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards, or to
+            relabel goals. Outside `jit`, pass the same function each time to compile once.
+        transform_args: Further arguments of `transform`, as pytrees of arrays. Pass here whatever
+            changes, such as a normalizer's statistics: an array that `transform` reads from
+            elsewhere keeps the value that it had when the update was compiled.
+
+    Returns:
+        The new learner, the new buffer and `Metrics`.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Transitions()), step)
+        >>> learner, buffer, metrics = dqn.update(learner, buffer, key, 32, min_size=1)
+        >>> print(metrics.learned, learner.updates)
+        True 1
+    """
+    check_learner(learner)
+    check_buffer(buffer)
+    # Under a view of episodes, each stream's newest observation starts no step.
+    most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
+    batch_size = checks.whole_number("batch_size", batch_size)
+    beta = None if beta is None else checks.real_number("beta", beta)
+    if min_size is None:
+        min_size = batch_size
+    if not checks.is_traced(min_size):
+        min_size = checks.whole_number("min_size", min_size, least=0)
+        if min_size > most:
+            raise ValueError(
+                f"min_size is {min_size} (by default, batch_size), but the buffer's size is at "
+                f"most {most}, so learning would never start. Pass a smaller min_size."
+            )
+    if not isinstance(transform_args, tuple) or hasattr(transform_args, "_fields"):
+        raise TypeError(
+            f"transform_args must be a tuple of arguments, got a {type(transform_args).__name__}. "
+            "For one argument, write transform_args=(value,)."
+        )
+    if transform_args and transform is None:
+        raise ValueError("transform_args are the arguments of transform. Pass that too.")
+    key = checks.random_key("key", key)
+    return _update(learner, buffer, key, beta, min_size, transform_args, batch_size, transform)
+
+
+@functools.partial(jax.jit, static_argnames=("batch_size", "transform"))
+def _update(
+    learner: Learner,
+    buffer: Buffer,
+    key: jax.Array,
+    beta: Any,
+    min_size: jax.Array,
+    transform_args: tuple[PyTree, ...],
+    batch_size: int,
+    transform: Callable[..., Transition] | None,
+) -> tuple[Learner, Buffer, Metrics]:
+    batch = verbs.sample(buffer, key, batch_size, beta=beta)
+    data = batch.data if transform is None else transform(batch.data, *transform_args)
+    if not isinstance(data, Transition):
+        raise TypeError(
+            f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
+            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
+        )
+    # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
+    learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
+    found, errors = config.run(
+        functools.partial(gradient, config.peers),
+        (learner.replace(opt_state=None), batch.replace(data=data), key),
+        splits=(None, 0, None),
+        results=(None, 0),
+    )
+    ready = verbs.size(buffer) >= min_size
+    learner, metrics = _step(learner, found, ready)
+    # A `cond` around the write would copy the buffer under `vmap`.
+    return learner, verbs.update(buffer, batch.id, errors, mask=ready), metrics
+
+
+def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
+    """Does what `dqn.update` does, but on a batch that you drew, and writes no priorities.
+
+    Args:
+        learner: The learner.
+        batch: A `Batch` of `Transition`s, as from `sample_mixed` or `Memory.sample`. To transform
+            it, pass `batch.replace(data=...)`.
+        key: A PRNG key, for the streams named in `dqn.init(rngs=...)`.
+
+    Returns:
+        The new learner, the errors `[B]` to write back as priorities, and `Metrics`. The errors
+        are TD errors, or what the head defines; 0 in a row that is not valid or not finite.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> memory = jreplay.Memory(100, view=jreplay.Transitions(), sampler=jreplay.Prioritized())
+        >>> memory.add(step)
+        >>> batch = memory.sample(32)
+        >>> learner, errors, metrics = dqn.learn(learner, batch, key)
+        >>> memory.update(batch.id, errors)
+        >>> print(errors.shape, metrics.learned)
+        (32,) True
+    """
+    check_learner(learner)
+    checks.instance("batch", batch, Batch, "the whole Batch that sample returns")
+    if not isinstance(batch.data, Transition):
+        raise TypeError(
+            f"dqn.learn learns from Transitions, but batch.data is a {type(batch.data).__name__}. "
+            "Give the buffer view=jreplay.Transitions(), or pass "
+            "batch.replace(data=jreplay.Transition(...))."
+        )
+    # The ids may be of any kind, and the extras need not travel to the device.
+    batch = batch.replace(id=None, data=batch.data.replace(extras=None))
+    return _learn(learner, batch, checks.random_key("key", key))
+
+
+@jax.jit
+def _learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
+    learner = mark_varying(learner, like=batch.valid)
+    found, errors = gradient(Peers(), learner, batch, key)
+    learner, metrics = _step(learner, found, jnp.bool_(True))
+    return learner, errors, metrics
+
+
+def _step(learner: Learner, found: Gradient, ready: jax.Array) -> tuple[Learner, Metrics]:
+    """Steps the optimizer and the target network, if `ready` and the gradient is fit for it."""
+    changes, opt_state = learner._optimizer.update(found.grads, learner.opt_state, learner.params)
+    params = optax.apply_updates(learner.params, changes)
+    since_move = (learner._since_move + 1) % learner._target_period
+
+    def move(target: jax.Array, online: jax.Array) -> jax.Array:
+        moved = online.astype(target.dtype)
+        if jnp.issubdtype(target.dtype, jnp.inexact):  # A count among the statistics is copied.
+            tau = learner._tau.astype(target.dtype)
+            moved = tau * moved + (1 - tau) * target
+        return jnp.where(since_move == 0, moved, target)
+
+    stepped = learner.replace(
+        params=params,
+        target_params=jax.tree.map(move, learner.target_params, params),
+        opt_state=opt_state,
+        updates=optax.safe_increment(learner.updates),
+        _others=learner._model.with_statistics(learner._others, found.statistics, move),
+        _since_move=since_move,
+    )
+    learned = ready & found.metrics.learned
+    learner = jax.tree.map(lambda new, old: jnp.where(learned, new, old), stepped, learner)
+    return learner, found.metrics.replace(learned=learned)
