@@ -37,15 +37,17 @@ class MinAtar:
 
     def reset(self, key):
         obs, state = self.env.reset(key, self.params)
+        # Weak types would not survive a step, and training would compile twice.
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         return obs.astype(bool), state, jnp.int32(0)
 
     def step(self, key, world, action):
         """Returns the `Step`, and the observation, state and last action to go on from."""
         obs, state, last = world
         sticky_key, key = jax.random.split(key)
-        done = jnp.where(jax.random.bernoulli(sticky_key, STICKINESS), last, action)
+        taken = jnp.where(jax.random.bernoulli(sticky_key, STICKINESS), last, action)
         new_obs, state, reward, terminated, truncated, info = self.env.step(
-            key, state, done, self.params
+            key, state, taken, self.params
         )
         step = jreplay.Step(
             obs=obs,
@@ -55,7 +57,7 @@ class MinAtar:
             terminated=terminated,
             truncated=truncated,
         )
-        return step, (new_obs.astype(bool), state, done)
+        return step, (new_obs.astype(bool), state, taken)
 
 
 class Torso(nnx.Module):

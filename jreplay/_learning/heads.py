@@ -116,7 +116,8 @@ class Categorical(Head):
         # that falls exactly on an atom.
         to = lax.broadcasted_iota(position.dtype, (1, 1, self.atoms), 2)
         share = jnp.maximum(1 - jnp.abs(position[:, :, None] - to), 0)
-        return jnp.sum(jax.nn.softmax(outcome)[:, :, None] * share, axis=1)
+        # By default, accelerators would round the factors, and the shares would not sum to 1.
+        return jnp.einsum("bf,bft->bt", jax.nn.softmax(outcome), share, precision="highest")
 
     def _loss(self, outcome: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
         log_p = jnp.where(target > 0, jax.nn.log_softmax(outcome), 0)
