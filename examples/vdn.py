@@ -52,20 +52,6 @@ def move(grid, action):
     return Grid(agents, grid.landmarks, grid.time + 1), covered.mean()
 
 
-def team_value(q, action):
-    """Sums values `[B, AGENTS, moves]` of actions `[B, AGENTS]` to `[B]`."""
-    return jnp.sum(q * jax.nn.one_hot(action, len(MOVES)), axis=(1, 2))
-
-
-def loss(network, target_network, batch):
-    """Returns the double Q-learning loss of the team's value, and the TD errors."""
-    data = batch.data
-    # The value is a sum, so the best joint action is each agent's own best.
-    future = team_value(target_network(data.next_obs), network(data.next_obs).argmax(-1))
-    error = data.reward + data.discount * future - team_value(network(data.obs), data.action)
-    return jnp.mean(batch.weight * error**2), error
-
-
 @jax.jit
 def start(key):
     key, grid_key, network_key = jax.random.split(key, 3)
@@ -88,7 +74,7 @@ def start(key):
     )
     view = jreplay.Transitions(n=2, gamma=0.8)
     buffer = jreplay.init(example, 50_000, streams=ENVS, view=view, sampler=jreplay.Prioritized())
-    return (network, network, OPTIMIZER.init(network)), buffer, grids, key
+    return dqn.init(network, OPTIMIZER, loss="squared", tau=0.02, mixer="sum"), buffer, grids, key
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -96,10 +82,10 @@ def train(carry, epsilons):
     """Takes one vector step and one update for each epsilon."""
 
     def step(carry, epsilon):
-        (network, target_network, opt_state), buffer, grids, key = carry
+        learner, buffer, grids, key = carry
         key, action_key, reset_key, sample_key = jax.random.split(key, 4)
         obs = jax.vmap(observe)(grids)
-        action = dqn.epsilon_greedy(action_key, network(obs), epsilon)
+        action = dqn.epsilon_greedy(action_key, dqn.q_values(learner, obs), epsilon)
         grids, reward = jax.vmap(move)(grids, action)
         experience = jreplay.Step(
             obs=obs,  # [ENVS, AGENTS, features]
@@ -112,25 +98,20 @@ def train(carry, epsilons):
         buffer = jreplay.add(buffer, experience)
         fresh = jax.vmap(reset)(jax.random.split(reset_key, ENVS))
         grids = jax.vmap(optax.tree.where)(experience.truncated, fresh, grids)
-
-        batch = jreplay.sample(buffer, sample_key, 64)
-        grads, error = jax.grad(loss, has_aux=True)(network, target_network, batch)
-        buffer = jreplay.update(buffer, batch.id, error)
-        changes, opt_state = OPTIMIZER.update(grads, opt_state)
-        network = optax.apply_updates(network, changes)
-        target_network = optax.incremental_update(network, target_network, 0.02)
-        return ((network, target_network, opt_state), buffer, grids, key), None
+        learner, buffer, _ = dqn.update(learner, buffer, sample_key, 64)
+        return (learner, buffer, grids, key), None
 
     return jax.lax.scan(step, carry, epsilons)[0]
 
 
 @jax.jit
-def evaluate(network, key, epsilon):
+def evaluate(learner, key, epsilon):
     """Returns the mean return of 1,000 episodes. An epsilon of 1 is the random policy."""
 
     def episode(key):
         def step(grid, key):
-            return move(grid, dqn.epsilon_greedy(key, network(observe(grid)), epsilon))
+            q = dqn.q_values(learner, observe(grid)[None])[0]
+            return move(grid, dqn.epsilon_greedy(key, q, epsilon))
 
         keys = jax.random.split(key, HORIZON + 1)
         return jax.lax.scan(step, reset(keys[0]), keys[1:])[1].sum()
@@ -155,8 +136,8 @@ def main(argv=None):
     carry, curve = start(train_key), []
     for chunk in tqdm(epsilons, unit="step", unit_scale=turns * ENVS):
         carry = train(carry, chunk)
-        curve.append(float(evaluate(carry[0][0], test_key, 0.0)))
-    returns = {"vdn": curve[-1], "random": float(evaluate(carry[0][0], test_key, 1.0))}
+        curve.append(float(evaluate(carry[0], test_key, 0.0)))
+    returns = {"vdn": curve[-1], "random": float(evaluate(carry[0], test_key, 1.0))}
     print(f"Team return: {returns['vdn']:.2f} with VDN, {returns['random']:.2f} at random")
 
     steps = turns * ENVS * np.arange(1, rounds + 1)

@@ -30,6 +30,7 @@ _MOVED_MODULES = {
 }
 _MOVED_CLASSES = {
     "_layout.Layout": "_core.config.Config",
+    "_learning.learner.update": "_learning.update.update",
     "_memory.Memory": "_memory.shell.Memory",
     "_memory._refuse_load": "_memory.shell._refuse_load",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",

@@ -178,7 +178,9 @@ def init(
 def _check_head(head: Any, loss: str, mixer: Any) -> None:
     if head is None:
         return
-    checks.instance("head", head, Head, "dqn.Categorical(atoms, low, high) or dqn.Quantiles(number)")
+    checks.instance(
+        "head", head, Head, "dqn.Categorical(atoms, low, high) or dqn.Quantiles(number)"
+    )
     if loss != "huber":
         raise ValueError(f"{head} brings its own loss. Leave out loss={loss!r}.")
     if mixer is not None:

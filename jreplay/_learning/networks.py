@@ -121,7 +121,8 @@ def take_apart(
     leaves = [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves]
     leaves = [_strong(x) if index in statistics_at else x for index, x in enumerate(leaves)]
     blueprint = Blueprint(definition, key_dtypes, rngs, tuple(collections), statistics_at)
-    return blueprint, Variables(jax.tree.map(_strong, params), structure.unflatten(leaves))
+    others = jax.tree.unflatten(structure, leaves)
+    return blueprint, Variables(jax.tree.map(_strong, params), others)
 
 
 def _paths(tree: PyTree) -> list[str]:

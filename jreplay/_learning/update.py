@@ -27,6 +27,8 @@ def update(
     batch_size: int,
     *,
     beta: ArrayLike | None = None,
+    n: ArrayLike | None = None,
+    gamma: ArrayLike | None = None,
     min_size: ArrayLike | None = None,
     transform: Callable[..., Transition] | None = None,
     transform_args: tuple[PyTree, ...] = (),
@@ -44,6 +46,8 @@ def update(
         key: A PRNG key.
         batch_size: Static.
         beta: As in `jreplay.sample`.
+        n: As in `jreplay.sample`: the steps of this update's returns, at most the view's.
+        gamma: As in `jreplay.sample`: this update's discount factor.
         min_size: Until the buffer has so many positions to draw, the learner and the buffer come
             back as they were. The default is `batch_size`.
         transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards, or to
@@ -67,7 +71,9 @@ def update(
     # Under a view of episodes, each stream's newest observation starts no step.
     most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
     batch_size = checks.whole_number("batch_size", batch_size)
-    beta = None if beta is None else checks.real_number("beta", beta)
+    overrides = static_view(buffer)._check_overrides(n, gamma)
+    if beta is not None:
+        overrides["beta"] = checks.real_number("beta", beta)
     if min_size is None:
         min_size = batch_size
     if not checks.is_traced(min_size):
@@ -85,7 +91,7 @@ def update(
     if transform_args and transform is None:
         raise ValueError("transform_args are the arguments of transform. Pass that too.")
     key = checks.random_key("key", key)
-    return _update(learner, buffer, key, beta, min_size, transform_args, batch_size, transform)
+    return _update(learner, buffer, key, overrides, min_size, transform_args, batch_size, transform)
 
 
 @functools.partial(jax.jit, static_argnames=("batch_size", "transform"))
@@ -93,13 +99,13 @@ def _update(
     learner: Learner,
     buffer: Buffer,
     key: jax.Array,
-    beta: Any,
+    overrides: dict[str, Any],
     min_size: jax.Array,
     transform_args: tuple[PyTree, ...],
     batch_size: int,
     transform: Callable[..., Transition] | None,
 ) -> tuple[Learner, Buffer, Metrics]:
-    batch = verbs.sample(buffer, key, batch_size, beta=beta)
+    batch = verbs.sample(buffer, key, batch_size, **overrides)
     data = batch.data if transform is None else transform(batch.data, *transform_args)
     if not isinstance(data, Transition):
         raise TypeError(

@@ -15,8 +15,9 @@ def split(module: Any) -> tuple[Any, PyTree, PyTree]:
     """Returns the graph, the parameters and the other variables."""
     from flax import nnx
 
-    graph, params, others = nnx.split(module, nnx.Param, ...)
-    return graph, versions.nnx_to_dict(params), versions.nnx_to_dict(others)
+    graph, *states = nnx.split(module, nnx.Param, ...)
+    params, others = map(versions.nnx_to_dict, states)
+    return graph, params, others
 
 
 def _nodes(module: Any, kind: Any) -> list[Any]:
@@ -71,7 +72,10 @@ def collections(module: Any, names: tuple[Any, ...]) -> dict[Any, PyTree]:
 
 
 def call(
-    module: Any, args: tuple[PyTree, ...], keys: dict[str, jax.Array | None], mutable: tuple[Any, ...]
+    module: Any,
+    args: tuple[PyTree, ...],
+    keys: dict[str, jax.Array | None],
+    mutable: tuple[Any, ...],
 ) -> tuple[Any, PyTree]:
     """Returns the output and, if any are mutable, the other variables after the pass."""
     from flax import nnx
