@@ -15,7 +15,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxproce
 test: $(VENV)/has-examples $(VENV)/has-test
 	$(PYTEST) -m 'not long' $(PYTEST_ARGS)
 
-test-all: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-test
+test-all: $(VENV)/has-examples $(VENV)/has-notebooks $(VENV)/has-oracle $(VENV)/has-test
 	$(PYTEST) $(PYTEST_ARGS)
 
 # A compiler without its device makes JAX complain at every start, so these get their own environment.

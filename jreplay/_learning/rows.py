@@ -94,7 +94,7 @@ def losses_of(
     valid: jax.Array,
     key: jax.Array | None,
 ) -> tuple[Rows, Statistics]:
-    """The pass that learns. A row is used if it is valid, and its data and error are finite."""
+    """The pass that learns. A row is used if it is valid, and its data and loss are finite."""
     head, (network_key, mixer_key) = model.head, split_key(key, 2)
     used, obs = valid & targets.finite, made_finite(data.obs, targets.q_shape)
     if model.has_statistics:
@@ -113,4 +113,6 @@ def losses_of(
     td_error = targets.value - q
     used &= jnp.isfinite(td_error)
     loss, priority = head._loss(only_rows(used, outcome), only_rows(used, targets.outcome))
+    # A finite error may still overflow when squared. Its priority would then crowd out all others.
+    used &= jnp.isfinite(loss)
     return Rows(used, *(only_rows(used, x) for x in (loss, priority, q, td_error))), statistics

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import AxisType, PartitionSpec
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Transition
+from jreplay._compat import versions
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
 from jreplay._learning.gradient import Gradient, gradient
@@ -164,6 +166,21 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
 
 @jax.jit
 def _learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
+    mesh = jax.typeof(batch.valid).sharding.mesh
+    if not (axes := versions.axes_of(mesh, AxisType.Explicit)):
+        return _learn_from_all_rows(learner, batch, key)
+    # A user's network does not say how its products are split, which explicit axes would demand.
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (learner, batch.valid))
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            _learn_from_all_rows, axes=axes, out_sharding=(*specs, PartitionSpec())
+        )
+        return automatic(learner, batch, key)
+
+
+def _learn_from_all_rows(
+    learner: Learner, batch: Batch, key: jax.Array
+) -> tuple[Learner, jax.Array, Metrics]:
     learner = mark_varying(learner, like=batch.valid)
     found, errors = gradient(Peers(), learner, batch, key)
     learner, metrics = _step(learner, found, jnp.bool_(True))

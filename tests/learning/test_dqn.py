@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("exact_products")
 KEY = jax.random.key(0)
 SGD = optax.sgd(0.5)
 ADAM = optax.adam(0.1)
+FIXED = {"rngs": (), "mutable": ()}
 # Observations are one-hot, so a linear network is a table [state, action].
 ONLINE = np.float32([[1, 2], [6, 4], [0, 0]])
 TARGET = np.float32([[0, 0], [8, 20], [0, 0]])
@@ -203,7 +204,9 @@ class Scaled(linen.Module):
 
 def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched():
     network = awkward(0)
-    learner, buffer = dqn.init(network, ADAM), holding(STEP.replace(terminated=True))
+    with pytest.warns(UserWarning, match="random streams|batch statistics"):
+        learner = dqn.init(network, ADAM)
+    buffer = holding(STEP.replace(terminated=True))
     assert len(set(pointers(learner))) == len(pointers(learner))
     start, step = types(learner), jax.jit(learn, donate_argnums=(0, 1))
     first = dqn.q_values(learner, STATES)
@@ -221,8 +224,8 @@ def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched(
 
 def test_a_network_with_random_state_goes_through_flax_serialization():
     saved, other = awkward(0), awkward(1)
-    data = serialization.to_bytes(dqn.init(saved, ADAM))
-    restored = dqn.network(serialization.from_bytes(dqn.init(other, ADAM), data))
+    data = serialization.to_bytes(dqn.init(saved, ADAM, **FIXED))
+    restored = dqn.network(serialization.from_bytes(dqn.init(other, ADAM, **FIXED), data))
     (key,), (expected,) = (jax.tree.leaves(nnx.state(m, nnx.RngKey)) for m in (restored, saved))
     assert key == expected
     assert_equal(restored.first.kernel[...], saved.first.kernel[...])
@@ -232,7 +235,7 @@ def test_linen_networks_that_differ_in_an_array_are_told_apart():
     variables = Scaled([2], np.ones(3)).init(KEY, STATES)
     for scale in (1.0, 2.0):
         network = Scaled([2], np.full(3, scale))
-        learner, _, _ = learn(dqn.init(network, SGD, variables=variables), holding(STEP))
+        learner, _, _ = learn(dqn.init(network, SGD, variables=variables, **FIXED), holding(STEP))
         expected = network.apply(dqn.network(learner), STATES)
         np.testing.assert_allclose(dqn.q_values(learner, STATES), expected, atol=1e-5)
         assert_equal(dqn.network(learner)["batch_stats"], variables["batch_stats"])
