@@ -43,6 +43,7 @@ nav:
       - offline.md
       - sharding.md
       - examples.md
+      - flashbax.md
       - migrating.md
   - Look-up:
       - reference.md
