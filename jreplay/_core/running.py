@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jreplay._base.peers import mark_varying
+from jreplay._base.peers import manual_axes, mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import SHARD, Split
 from jreplay._core.shard import Shard
+from jreplay._kernels import in_branch
 
 
 def ask(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) -> Any:
@@ -19,7 +20,17 @@ def ask(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) 
 
 
 def change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: Any) -> Buffer:
-    """Calls a method that returns a new shard, with arguments divided along one axis."""
+    """Calls a method that writes to each shard in place, with arguments divided along one axis."""
+
+    def ordered(shard: Shard, *args: Any) -> Shard:
+        return in_branch(lambda shard: method(shard, *args), shard)
+
+    # In the user's `shard_map`, a write may change the state's type, which a branch must not.
+    is_ordered = buffer._config.layout.is_for_host and not manual_axes()
+    return _replace(buffer, ordered if is_ordered else method, split, *args)
+
+
+def _replace(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: Any) -> Buffer:
     splits = (SHARD, *[split] * len(args))
     return buffer.replace(_shard=buffer._config.run(method, (buffer._shard, *args), splits, SHARD))
 
@@ -27,7 +38,7 @@ def change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: An
 def rebuild(buffer: Buffer, method: Callable[..., Shard], *args: Any) -> Buffer:
     """Calls a method that makes some of a shard's arrays anew, in the buffer's layout."""
     method = functools.partial(method, layout=buffer._config.layout)
-    return mark_varying(change(buffer, method, None, *args), like=buffer._shard.store.ring.held)
+    return mark_varying(_replace(buffer, method, None, *args), like=buffer._shard.store.ring.held)
 
 
 def batch_splits(buffer: Buffer) -> Batch:

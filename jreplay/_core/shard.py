@@ -18,6 +18,7 @@ from jreplay._kernels import (
     NOWHERE,
     Layout,
     count,
+    in_chunks,
     iota,
     materialize,
     only_last,
@@ -29,6 +30,7 @@ from jreplay._samplers.base import Draw, Sampler
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import WhenFull
+from jreplay._stores.ring import Ring
 from jreplay._stores.saved import Saved, elsewhere, nested, per_slot
 from jreplay._stores.table import Table
 from jreplay._views.base import View
@@ -95,6 +97,25 @@ class Shard(Saved):
         index = self.sampler._refresh(self.index, position, self.priority, ready)
         return self.replace(index=index)
 
+    def _caught_up(self, old: Ring, touched: jax.Array | None, steps: int) -> Self:
+        """`_refreshed`, after so many steps. Of a long window's positions, most are as before."""
+        chunk = max(4 * steps * old.streams, 32)
+        if touched is None or self.priority is None or touched.size <= 4 * chunk:
+            return self._refreshed(touched)
+        length, nth = self.store.ring.changes_since(old)
+
+        def refresh(index: Any, position: jax.Array) -> Any:
+            return self.replace(index=index)._refreshed(position).index
+
+        index = in_chunks(
+            lambda index, n: refresh(index, nth(n)),
+            lambda index: refresh(index, touched),
+            self.index,
+            length,
+            chunk,
+        )
+        return self.replace(index=index)
+
     def reindexed(self, layout: Layout) -> Self:
         """Builds the sampler's index from the raw priorities."""
         ring = self.store.ring
@@ -119,7 +140,7 @@ class Shard(Saved):
         stored = put(self.priority, written.position, priority)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
-            return shard._refreshed(written.touched)
+            return shard._caught_up(self.store.ring, written.touched, len(mask))
         position = written.position.reshape(-1)
         index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
         return shard.replace(index=index)
@@ -256,7 +277,7 @@ class Shard(Saved):
 
     def truncate(self, mask: jax.Array) -> Self:
         store, touched = self.store.truncate(mask)
-        return self.replace(store=store)._refreshed(touched)
+        return self.replace(store=store)._caught_up(self.store.ring, touched, 1)
 
     def cleared(self, layout: Layout) -> Self:
         return self.replace(

@@ -6,6 +6,7 @@ layout is right on any device. A kernel without state has forms with equal resul
 a platform.
 """
 
+from jreplay._kernels.chunks import in_chunks
 from jreplay._kernels.cpu import fetch, in_halves, materialize
 from jreplay._kernels.gpu import store_together
 from jreplay._kernels.indexing import (
@@ -23,7 +24,7 @@ from jreplay._kernels.indexing import (
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
-from jreplay._kernels.sequencing import in_order
+from jreplay._kernels.sequencing import finished, in_branch
 from jreplay._kernels.shuffle import shuffle_prefix
 from jreplay._kernels.tree import SegmentTree, mass_of
 
@@ -36,9 +37,11 @@ __all__ = [
     "count",
     "fetch",
     "find_bin",
+    "finished",
     "first_true",
+    "in_branch",
+    "in_chunks",
     "in_halves",
-    "in_order",
     "iota",
     "mass_of",
     "materialize",

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jreplay._core.buffer import Buffer, config_of
-from jreplay._kernels import in_order
+from jreplay._kernels import finished
 from jreplay._memory import record
 from jreplay._memory.calls import Call, Verb
 from jreplay._memory.placement import check_room
@@ -44,9 +44,7 @@ class Program:
             elif verb.has_result:
                 buffer, result = function(buffer)
             else:
-                buffer = (
-                    in_order(function, buffer, reader.true) if turn < changes else function(buffer)
-                )
+                buffer = finished(function(buffer)) if turn < changes else function(buffer)
         state = jax.tree.leaves(buffer) if verb.keeps_structure else buffer
         return state if changes else None, result
 

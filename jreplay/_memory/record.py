@@ -43,7 +43,7 @@ def to_plain(leaf: Any) -> np.ndarray:
 def joined(pieces: list[bytes], word: np.dtype) -> np.ndarray:
     """Returns a record of arguments that each start at a whole word."""
     padded = [x + bytes(odd) if (odd := -len(x) % word.itemsize) else x for x in pieces]
-    return np.frombuffer(b"".join([b"\1\0\0\0", *padded]), word)
+    return np.frombuffer(b"".join(padded), word)
 
 
 class Reader:
@@ -51,8 +51,6 @@ class Reader:
 
     def __init__(self, record: jax.Array) -> None:
         self._record, self._start = record, 0
-        self.true = self.take((), np.uint32) != 0
-        """A true value that the compiler cannot foresee."""
 
     def take(self, shape: Shape, dtype: Any) -> jax.Array:
         if is_key(dtype):

@@ -42,10 +42,17 @@ def rearranged(change: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax
 
 
 def encoded(field: Field) -> jax.ShapeDtypeStruct:
-    """Returns the shape and dtype in which a field is stored."""
+    """Returns the shape and dtype of a field as plain numbers."""
     like = jax.ShapeDtypeStruct(field.shape, field.dtype)
     is_plain = not is_key(field.dtype) and not _is_narrow_float(field.dtype)
     return like if is_plain else jax.eval_shape(_encode, like)
+
+
+def _column_dtype(dtype: Any) -> Any:
+    """XLA packs integers of 2 or 4 bits, and would unpack the whole column at every write."""
+    if jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits < 8:
+        return jnp.int8
+    return dtype
 
 
 def _padded(rows: jax.Array, leading: int, row_shape: Shape) -> jax.Array:
@@ -67,14 +74,15 @@ def _as_rows(value: jax.Array | None, lead: Shape, array: jax.Array) -> jax.Arra
     """Returns a leaf `[*lead, ...]`, or zeros for None, as rows of the array."""
     if value is None:
         return jnp.zeros(lead + array.shape[1:], array.dtype)
-    return _padded(_encode(value), len(lead), array.shape[1:])
+    return _padded(_encode(value).astype(array.dtype), len(lead), array.shape[1:])
 
 
 def _read(array: jax.Array | None, row: jax.Array, field: Field) -> jax.Array:
     stored = encoded(field)
     if array is None:
         return _decode(jnp.zeros(row.shape + stored.shape, stored.dtype), field)
-    return _decode(_unpadded(fetch(array, row), row.shape, stored.shape), field)
+    rows = _unpadded(fetch(array, row), row.shape, stored.shape)
+    return _decode(rows.astype(stored.dtype), field)
 
 
 class Columns(Node):
@@ -91,7 +99,9 @@ class Columns(Node):
     def zeros(cls, fields: PyTree, rows: int, layout: Layout) -> Self:
         schema = Schema.of(fields)
         arrays = tuple(
-            jnp.zeros((rows + 1, *layout.row_shape(x.shape)), x.dtype) if x.size else None
+            jnp.zeros((rows + 1, *layout.row_shape(x.shape)), _column_dtype(x.dtype))
+            if x.size
+            else None
             for x in map(encoded, schema.fields)
         )
         return cls(arrays=arrays, schema=schema)

@@ -12,6 +12,7 @@ Entries become ready, and leave, in the order they came. So three counters per s
 the drawable set, whatever the view, and it has no holes.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -116,6 +117,24 @@ class Ring(Saved):
         """The positions of the n-th ready entries, `[B]`, counted stream by stream."""
         stream, offset = find_bin(self.ready, n)
         return stream * self.slots + wrap(take(self.tail, stream) + offset, self.slots)
+
+    def changes_since(self, old: Self) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+        """Counts the entries that have left or become ready, and says where the n-th of them are.
+
+        From that number on, the positions are `NOWHERE`.
+        """
+        left = (self.serial - old.serial).astype(jnp.int32)
+        stayed = jnp.maximum(old.ready - left, 0)
+        sizes = jnp.concatenate([jnp.minimum(left, old.ready), self.ready - stayed])
+        starts = jnp.concatenate([old.tail, wrap(self.tail + stayed, self.slots)])
+        total = jnp.sum(sizes, dtype=jnp.int32)
+
+        def nth(n: jax.Array) -> jax.Array:
+            run, offset = find_bin(sizes, n)
+            slot = wrap(take(starts, run) + offset, self.slots)
+            return jnp.where(n < total, wrap(run, self.streams) * self.slots + slot, NOWHERE)
+
+        return total, nth
 
     def drop(self, number: jax.Array) -> Self:
         """Removes each stream's `number` oldest entries."""

@@ -250,7 +250,7 @@ class Tape(Store):
         # Each step overwrites up to two rows, and the windows that read back into them go too.
         leaving = 2 * len(mask) + self.extent.entries_in(self.extent.back)
         touched = jnp.concatenate([self.ring.band(0, leaving)[1], self._arriving(len(mask))])
-        tape = tape._expire(leaving)._release()
+        tape = tape._expire(leaving)._release(count(admitted, axis=0), len(mask))
         counters = {name: getattr(tape, name) for name in _COUNTERS}
         return tape.replace(**store_together(counters, tape.stored)), WriteResult(
             admitted, position, touched
@@ -268,11 +268,11 @@ class Tape(Store):
 
     def _arriving(self, steps: int) -> jax.Array:
         """The positions that can become ready within so many steps."""
-        return self.ring.band(self.ring.ready, steps + self._most_waiting)[1]
-
-    @property
-    def _most_waiting(self) -> int:
-        return self.extent.entries_in(self.extent.ahead - 1)
+        most = steps + self.extent.entries_in(self.extent.ahead - 1)
+        # An episode's end completes all its windows at once, unless they run on through it.
+        if self.extent.crosses:
+            most = min(most, self.extent.entries_in(2 * steps))
+        return self.ring.band(self.ring.ready, most)[1]
 
     def _age(self, position: jax.Array) -> jax.Array:
         """The rows written after those of the entries at `[K, streams]`."""
@@ -291,19 +291,25 @@ class Tape(Store):
         gone = (offset < self.ring.held[None]) & (self._age(position) >= (self.stored - cut)[None])
         return self.replace(ring=self.ring.drop(count(gone, axis=0)))
 
-    def _release(self) -> Self:
-        """Counts anew the entries whose window is not complete."""
-        if self.ring.waiting is None:
+    def _release(self, admitted: jax.Array | int = 0, steps: int = 0) -> Self:
+        """Counts the entries whose window is not complete, after so many new entries and steps."""
+        ring, extent = self.ring, self.extent
+        if ring.waiting is None:
             return self
-        held = self.ring.held
-        offset, position = self.ring.band(
-            jnp.maximum(held - self._most_waiting, 0), self._most_waiting
-        )
-        age = self._age(position)
-        waits = (offset < held[None]) & (age < self.extent.ahead)
-        if not self.extent.crosses:
-            waits &= age <= self.elapsed[None]
-        return self.replace(ring=self.ring.replace(waiting=count(waits, axis=0)))
+        if extent.crosses:
+            waiting = jnp.minimum(ring.waiting + admitted, ring.held)
+            if steps:
+                offset, position = ring.band(ring.held - waiting, extent.entries_in(2 * steps))
+                is_complete = (offset < ring.held[None]) & (self._age(position) >= extent.ahead)
+                waiting -= count(is_complete, axis=0)
+        else:
+
+            def entries_before(time: jax.Array) -> jax.Array:
+                return lax.div(time + (extent.stride - 1), jnp.int32(extent.stride))
+
+            complete = entries_before(jnp.maximum(self.elapsed - extent.ahead + 1, 0))
+            waiting = jnp.minimum(entries_before(self.elapsed) - complete, ring.held)
+        return self.replace(ring=ring.replace(waiting=waiting))
 
     def rewrite(self, row: jax.Array, values: Step) -> Self:
         return self.replace(
@@ -322,7 +328,8 @@ class Tape(Store):
             marks=put(self.marks, last_step, jnp.full(mask.shape, TRUNCATED, jnp.uint8), "add"),
             elapsed=jnp.where(mask, 0, self.elapsed),
         )
-        return tape._release(), None if self.ring.waiting is None else self._arriving(0)
+        releases = self.ring.waiting is not None and not self.extent.crosses
+        return tape._release(), self._arriving(0) if releases else None
 
     def cleared(self) -> Self:
         zeros = jnp.zeros_like(self.stored)

@@ -184,3 +184,21 @@ def test_the_learner_of_a_train_state_keeps_its_momentum(source, train_states):
     assert progress(learner) == (1, 1.5, 0.75)
     # Half the first gradient of 3 joins the second of 1.5.
     assert progress(recipes.learn(learner)) == (2, 3, 1.875)
+
+
+@pytest.mark.parametrize("source", ["pickle", "flax", "orbax"])
+def test_a_column_of_packed_integers(source):
+    """The release stored int4 as it is, and not in a byte each."""
+    numbers = np.arange(-8, 8).astype(jax.numpy.int4)
+    with platforms.forced("cpu"):
+        target = jreplay.init(numbers[0], 20)
+    if source == "orbax":
+        with ocp.StandardCheckpointer() as checkpointer:
+            buffer = checkpointer.restore(FOLDER / "int4_orbax", target)
+    elif source == "flax":
+        buffer = flax.serialization.from_bytes(target, read("int4.msgpack"))
+    else:
+        buffer = unpickled("int4")
+    held = jreplay.contents(jreplay.extend(buffer, numbers[:6]))
+    assert held.dtype == numbers.dtype
+    assert held.tolist() == [*range(-6, 8), *range(-8, -2)]

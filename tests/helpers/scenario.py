@@ -31,6 +31,9 @@ def uids_of(data, view):
 class Scenario:
     """One configuration, and a source of random input for it."""
 
+    endings = (0.0, 0.05, 0.15, 0.6)
+    """Each call of `steps` picks one as the chance that a step terminates."""
+
     def __init__(self, seed, view, sampler, capacity, streams, reject=False):
         self.rng = np.random.default_rng(seed)
         self.view, self.sampler, self.capacity, self.streams = view, sampler, capacity, streams
@@ -56,7 +59,7 @@ class Scenario:
         shape = (*time, *self.streams)
         uid = np.asarray(self.uid + 1 + np.arange(math.prod(shape)).reshape(shape), np.int32)
         self.uid += uid.size
-        ending = self.rng.choice([0.0, 0.05, 0.15, 0.6])
+        ending = self.rng.choice(self.endings)
         # next_obs differs from the following obs, to show which of the two a buffer keeps.
         return {
             "uid": uid,

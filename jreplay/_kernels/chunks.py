@@ -1,0 +1,52 @@
+"""Work that is usually short and now and then long, at the cost of its real length on a CPU."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jreplay._base.pytree import PyTree
+from jreplay._compat import versions
+from jreplay._kernels.indexing import iota
+from jreplay._kernels.platforms import by_platform
+
+
+def in_chunks(
+    part: Callable[[PyTree, jax.Array], PyTree],
+    whole: Callable[[PyTree], PyTree],
+    state: PyTree,
+    length: jax.Array,
+    chunk: int,
+) -> PyTree:
+    """Returns `whole(state)`, or the equal result of `part(state, n)` for all n below `length`.
+
+    `part` gets `chunk` numbers at a time, and must ignore those from `length` on. An accelerator
+    would wait for the host at every turn of that loop, so it does the whole.
+    """
+
+    def looped(state: PyTree, length: jax.Array) -> PyTree:
+        longest = _largest_in_stack(length)
+
+        def turn(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+            start, state = carry
+            return start + chunk, part(state, start + iota(chunk))
+
+        # Inside `shard_map`, the counter needs the type of the length.
+        return lax.while_loop(lambda carry: carry[0] < longest, turn, (0 * longest, state))[1]
+
+    if not versions.can_loop_on_data():
+        return whole(state)
+    return by_platform(state, length, plain=lambda state, _: whole(state), cpu=looped)
+
+
+@custom_vmap
+def _largest_in_stack(value: jax.Array) -> jax.Array:
+    """If each member of a `vmap` left a loop at its own turn, every turn would copy the state."""
+    return value
+
+
+@_largest_in_stack.def_vmap
+def _(size: int, is_stacked: list[bool], values: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest_in_stack(jnp.max(values, initial=0)), False
