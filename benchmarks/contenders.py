@@ -30,6 +30,7 @@ VIEWS = {
     "transitions": jreplay.Transitions(gamma=GAMMA),
     "frames": jreplay.Transitions(n=N_STEP, gamma=GAMMA, stack=STACK),
     "sequences": jreplay.Sequences(LENGTH, stride=STRIDE),
+    "windows": jreplay.Windows(LENGTH, stride=STRIDE),
 }
 SAMPLERS = {
     "uniform": jreplay.Uniform(),
@@ -44,6 +45,8 @@ ORDERS = ("add first", "cond", "sample first")
 def as_item(case, step):
     if case.view == "items":
         return step
+    if case.view == "windows":
+        return {name: leaf for name, leaf in step.items() if name != "next_obs"}
     fields = {name: step[name] for name in ("obs", "action", "reward", "next_obs")}
     return jreplay.Step(**fields, terminated=step["done"], truncated=jnp.zeros_like(step["done"]))
 
@@ -157,7 +160,12 @@ def contenders_on(device=None):
 
 def without_sampler(case):
     """The floor: the same bytes written and read, at places that cost next to nothing to choose."""
-    width = {"transitions": 2, "frames": STACK + N_STEP, "sequences": LENGTH + 1}.get(case.view, 1)
+    width, steps = {
+        "transitions": (2, 1),
+        "frames": (STACK + N_STEP, N_STEP),
+        "sequences": (LENGTH + 1, LENGTH),
+        "windows": (LENGTH, LENGTH),
+    }.get(case.view, (1, 1))
     example = {k: v for k, v in example_of(case).items() if k != "next_obs" or case.view == "items"}
     columns = {k: jnp.zeros((case.capacity, *v.shape), v.dtype) for k, v in example.items()}
 
@@ -172,7 +180,6 @@ def without_sampler(case):
         seed = jax.random.key_data(key)
         mixed = (jnp.arange(case.batch, dtype=jnp.uint32) + seed[0]) * (seed[1] | 1)
         rows = ((mixed ^ (mixed >> 15)) % (case.capacity - width)).astype(jnp.int32)[:, None]
-        steps = {"frames": N_STEP, "sequences": LENGTH}.get(case.view, 1)
         data = {
             name: column[rows + jnp.arange(width if name == "obs" else steps)]
             for name, column in state[0].items()

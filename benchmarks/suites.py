@@ -15,6 +15,7 @@ import jreplay
 from benchmarks import compiling, devices
 from benchmarks.contenders import ORDERS, contenders_on, empty_buffer, with_flashbax, with_jreplay
 from benchmarks.from_python import Looped, with_cpprb, with_memory, without_buffer
+from benchmarks.loops import PAIRS
 from benchmarks.timing import Compiled, race
 from benchmarks.training import SAMPLERS, dqn_training
 from benchmarks.workload import CASES, ITEMS, LARGE_CASES, Case, example_of, random_steps
@@ -33,7 +34,8 @@ class Effort:
 
     def cycles(self, case):
         """Enough for a round of some tens of milliseconds."""
-        rows = case.batch * (case.buffers or 1) * {"frames": 32, "sequences": 8}.get(case.view, 1)
+        cost = {"frames": 32, "sequences": 8, "windows": 8}.get(case.view, 1)
+        rows = case.batch * (case.buffers or 1) * cost
         return max(min(500, 2**17 // rows) // self.shrink, 2)
 
 
@@ -89,6 +91,17 @@ def dropin(effort):
                 "times as fast": round(timings["flashbax"]["ratio"], 2),
                 "over native": round(1 / native["ratio"], 2) if native else "",
             }
+
+
+def loops(effort):
+    """Other ways to write the cycle, beside the plain loop."""
+    for name, (case, *pair) in PAIRS.items():
+        if effort.shrink > 1:  # The longest window still has to fit.
+            case = dataclasses.replace(case, capacity=2**11, streams=2)
+        cycles = max(effort.cycles(case) // 4, 2)
+        runners = [Compiled(loop, case, cycles, loop.unroll) for loop in pair]
+        timing = race(dict(enumerate(runners)), effort.rounds)[1]
+        yield {"loop": name, "µs": _micro(timing), "times as long": round(timing["ratio"], 2)}
 
 
 def samplers(effort):
@@ -221,6 +234,7 @@ SUITES = {
     for suite in (
         cycle,
         dropin,
+        loops,
         samplers,
         scaling,
         training,

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.workload import random_steps
 
 
-def scanned(cycle, case):
+def scanned(cycle, case, unroll=1):
     """Returns `loop(state, inputs)`, which runs one cycle for each of the inputs."""
     cycle = jax.vmap(cycle) if case.buffers else cycle
 
@@ -18,7 +18,7 @@ def scanned(cycle, case):
         state, errors = cycle(state, *inputs)
         return state, errors.sum()
 
-    return lambda state, inputs: jax.lax.scan(body, state, inputs)
+    return lambda state, inputs: jax.lax.scan(body, state, inputs, unroll=unroll)
 
 
 def stacked(state, case):
@@ -38,12 +38,12 @@ def random_inputs(case, rng, cycles):
 class Compiled:
     """A contender's cycle inside a donated `lax.scan`. A call returns the seconds of one cycle."""
 
-    def __init__(self, contender, case, cycles):
+    def __init__(self, contender, case, cycles, unroll=1):
         self.case, self.cycles, self.rng = case, cycles, np.random.default_rng(1)
         state, cycle = contender(case)
         self.state = stacked(state, case)
         inputs = jax.block_until_ready((random_inputs(case, self.rng, cycles), self.state))[0]
-        loop = jax.jit(scanned(cycle, case), donate_argnums=0)
+        loop = jax.jit(scanned(cycle, case, unroll), donate_argnums=0)
         start = time.perf_counter()
         self.loop = loop.lower(self.state, inputs).compile()
         self.compile_seconds = time.perf_counter() - start

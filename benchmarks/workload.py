@@ -15,7 +15,7 @@ LENGTH, STRIDE = 80, 40
 @dataclasses.dataclass(frozen=True)
 class Case:
     view: str
-    """One of items, transitions, frames and sequences."""
+    """One of items, transitions, frames, sequences and windows."""
     sampler: str
     """One of uniform, distinct, prioritized and ranked."""
     capacity: int
@@ -47,6 +47,7 @@ CASES = [
     Case("transitions", "uniform", 2**20, 16, 256),
     Case("frames", "prioritized", 2**17, 8, 32),
     Case("sequences", "prioritized", 2**20, 16, 64),
+    Case("windows", "prioritized", 2**20, 16, 64),
 ]
 # Sizes that only an accelerator runs: a sweep over seeds, and a simulator with thousands of copies.
 LARGE_CASES = [

@@ -54,3 +54,9 @@ def test_flashbax_is_made_to_give_the_same_stacked_transitions():
     theirs = contenders.stacked_transition(jax.tree.map(lambda x: x.swapaxes(0, 1), steps))
     for name, value in theirs.items():
         np.testing.assert_allclose(getattr(drawn, name)[row], value[0], rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.long
+def test_the_loops_run():
+    rows = list(suites.loops(suites.Effort(rounds=1, shrink=256)))
+    assert [row["loop"] for row in rows if row["times as long"] > 0] == list(suites.PAIRS)

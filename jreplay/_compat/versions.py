@@ -22,6 +22,9 @@ CPU_FUSES_LOOPS = _JAX >= (0, 12)
 """Measured on JAX 0.12 against 0.10: XLA:CPU compiles a small loop into one kernel that hands no
 work to other threads, but its gathers of rows wait for one cache miss at a time."""
 
+CPU_ORDERS_WRITES = _JAX >= (0, 12, 2)
+"""Whether XLA:CPU can by itself put a write to an array after the reads that do not feed it."""
+
 
 def shard_map(function: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
     """`jax.shard_map`, without its check of which results are replicated."""

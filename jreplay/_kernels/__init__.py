@@ -7,7 +7,7 @@ a platform.
 """
 
 from jreplay._kernels.chunks import in_chunks
-from jreplay._kernels.cpu import fetch, in_halves, materialize
+from jreplay._kernels.cpu import fetch, fetch_windows, in_halves, materialize
 from jreplay._kernels.gpu import store_together
 from jreplay._kernels.indexing import (
     NOWHERE,
@@ -36,6 +36,7 @@ __all__ = [
     "SegmentTree",
     "count",
     "fetch",
+    "fetch_windows",
     "find_bin",
     "finished",
     "first_true",

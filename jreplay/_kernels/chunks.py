@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from jreplay._base.pytree import PyTree
 from jreplay._compat import versions
 from jreplay._kernels.indexing import iota
 from jreplay._kernels.platforms import by_platform
+from jreplay._kernels.stacks import largest_in_stack
 
 
 def in_chunks(
@@ -27,7 +26,7 @@ def in_chunks(
     """
 
     def looped(state: PyTree, length: jax.Array) -> PyTree:
-        longest = _largest_in_stack(length)
+        longest = largest_in_stack(length)
 
         def turn(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
             start, state = carry
@@ -39,14 +38,3 @@ def in_chunks(
     if not versions.can_loop_on_data():
         return whole(state)
     return by_platform(state, length, plain=lambda state, _: whole(state), cpu=looped)
-
-
-@custom_vmap
-def _largest_in_stack(value: jax.Array) -> jax.Array:
-    """If each member of a `vmap` left a loop at its own turn, every turn would copy the state."""
-    return value
-
-
-@_largest_in_stack.def_vmap
-def _(size: int, is_stacked: list[bool], values: jax.Array) -> tuple[jax.Array, bool]:
-    return _largest_in_stack(jnp.max(values, initial=0)), False

@@ -9,11 +9,13 @@ from jax import lax
 
 from jreplay._base.pytree import PyTree
 from jreplay._compat import versions
-from jreplay._kernels.indexing import iota, take
+from jreplay._kernels.indexing import NOWHERE, count, iota, take
 from jreplay._kernels.platforms import by_platform
+from jreplay._kernels.stacks import largest_in_stack
 
 _MOST_ROWS = 1024
 _CACHE_LINE = 64
+_FEW = 16
 
 
 def materialize(value: jax.Array) -> jax.Array:
@@ -36,10 +38,18 @@ def _gathered(value: jax.Array) -> jax.Array:
 def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
     """`take`, for rows that are not in the cache."""
     row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
-    is_short = array.ndim == 2 and _CACHE_LINE // 2 <= row_bytes <= 4 * _CACHE_LINE
-    if versions.CPU_FUSES_LOOPS and is_short and index.ndim == 1 and len(index) > 64:
+    if not versions.CPU_FUSES_LOOPS or row_bytes < _CACHE_LINE // 2:
+        return take(array, index)
+    if row_bytes > 4 * _CACHE_LINE:
+        return by_platform(array, index, plain=take, cpu=_take_alone)
+    if array.ndim == 2 and index.ndim == 1 and len(index) > _FEW:
         return by_platform(array, index, plain=take, cpu=_touch_and_take)
     return take(array, index)
+
+
+def _take_alone(array: jax.Array, index: jax.Array) -> jax.Array:
+    """Fused with a reshape that follows it, a gather would work out each element's place anew."""
+    return lax.optimization_barrier(take(array, index))
 
 
 def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -49,6 +59,28 @@ def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
     rows = take(array, index)
     is_first = lax.broadcasted_iota(jnp.int32, rows.shape, 1) == 0
     return jnp.where(is_first, first, rows)
+
+
+def fetch_windows(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`fetch`, for indices `[B, T]` that mostly count up by one. The array's last row is zeros."""
+    if versions.CPU_FUSES_LOOPS and _FEW < index.shape[1] <= len(array):
+        return by_platform(array, index, plain=take, cpu=_slice_or_take)
+    return fetch(array, index)
+
+
+def _slice_or_take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """Reads each window as one slice, unless one of them wraps around the end of its stream."""
+    width, valid = index.shape[1], index != NOWHERE
+    starts = index - iota(width)[None]
+    start = jnp.max(jnp.where(valid, starts, 0), axis=1, keepdims=True)
+    strays = count(valid & ((starts != start) | (starts > len(array) - width)))
+
+    def sliced(array: jax.Array, index: jax.Array) -> jax.Array:
+        axes = lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
+        rows = lax.gather(array, start, axes, (width, *array.shape[1:]), mode="clip")
+        return jnp.where(lax.expand_dims(valid, range(2, rows.ndim)), rows, jnp.zeros_like(rows))
+
+    return lax.cond(largest_in_stack(strays) > 0, take, sliced, array, index)
 
 
 def in_halves(function: Callable[..., PyTree], state: PyTree, *rows: jax.Array | None) -> PyTree:

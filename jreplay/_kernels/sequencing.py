@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import PyTree
+from jreplay._compat import versions
 from jreplay._kernels.platforms import by_platform
 
 
@@ -19,6 +20,8 @@ def in_branch(change: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
     That compiler removes barriers before it decides on copies, but after it has looked for
     branches that are always taken. So a branch on a flag behind a barrier lasts long enough.
     """
+    if versions.CPU_ORDERS_WRITES:
+        return change(state)
     true = by_platform(jnp.bool_(True), plain=_same, cpu=lax.optimization_barrier)
     return lax.cond(true, change, _same, state)
 

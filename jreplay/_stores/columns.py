@@ -11,7 +11,7 @@ from jax import lax
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Field, Schema, Shape, is_key
 from jreplay._compat import versions
-from jreplay._kernels import NOWHERE, Layout, fetch, put, put_all, take
+from jreplay._kernels import NOWHERE, Layout, fetch, fetch_windows, put, put_all, take
 
 
 def _is_narrow_float(dtype: Any) -> bool:
@@ -77,11 +77,11 @@ def _as_rows(value: jax.Array | None, lead: Shape, array: jax.Array) -> jax.Arra
     return _padded(_encode(value).astype(array.dtype), len(lead), array.shape[1:])
 
 
-def _read(array: jax.Array | None, row: jax.Array, field: Field) -> jax.Array:
+def _read(array: jax.Array | None, row: jax.Array, field: Field, windows: bool) -> jax.Array:
     stored = encoded(field)
     if array is None:
         return _decode(jnp.zeros(row.shape + stored.shape, stored.dtype), field)
-    rows = _unpadded(fetch(array, row), row.shape, stored.shape)
+    rows = _unpadded((fetch_windows if windows else fetch)(array, row), row.shape, stored.shape)
     return _decode(rows.astype(stored.dtype), field)
 
 
@@ -133,10 +133,12 @@ class Columns(Node):
         leaves = self.schema.structure.flatten_up_to(values)
         return self.replace(arrays=tuple(map(written, self.arrays, leaves)))
 
-    def read(self, row: jax.Array) -> PyTree:
-        """Returns leaves `[*row.shape, ...]`."""
+    def read(self, row: jax.Array, *, windows: bool = False) -> PyTree:
+        """Returns leaves `[*row.shape, ...]`. `windows` says that the rows `[B, T]` count up."""
         pairs = zip(self.arrays, self.schema.fields, strict=True)
-        return self.schema.structure.unflatten(_read(array, row, field) for array, field in pairs)
+        return self.schema.structure.unflatten(
+            _read(array, row, field, windows) for array, field in pairs
+        )
 
     def with_layout(self, layout: Layout) -> Self:
         """Returns the same rows, stored in another layout's shapes."""

@@ -13,9 +13,9 @@ from jreplay._base.records import Sequence
 from jreplay._base.schema import Shape
 from jreplay._kernels import (
     NOWHERE,
+    fetch_windows,
     first_true,
     materialize,
-    take,
 )
 from jreplay._stores.base import Store
 from jreplay._stores.columns import rearranged
@@ -88,7 +88,7 @@ class Sequences(EpisodeView):
         cursor = store.cursor(position)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
         row = materialize(window.flat())
-        marks = take(store.marks, row)
+        marks = fetch_windows(store.marks, row)
         starts = has(marks[:, self.burn_in : 0 : -1], ORIGIN if self.cross_episodes else FIRST)
         inside = -distance <= first_true(starts)[:, None]
         if not self.cross_episodes:
@@ -108,13 +108,13 @@ class Sequences(EpisodeView):
             return jax.tree.map(lambda leaf: rearranged(lambda x: x[:, :-1], leaf), rows)
 
         # A final observation's row has no step, and holds zeros in every other column.
-        action, extras = steps(store.other.read(row))
+        action, extras = steps(store.other.read(row, windows=True))
         sequence = Sequence(
-            obs=store.obs.read(row)
+            obs=store.obs.read(row, windows=True)
             if self.stack is None
             else store.observe(window, self.stack, self.pad),
             action=action,
-            reward=steps(store.reward.read(row)),
+            reward=steps(store.reward.read(row, windows=True)),
             terminated=has(marks, TERMINATED),
             truncated=has(marks, TRUNCATED),
             first=has(marks, FIRST),

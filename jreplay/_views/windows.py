@@ -65,7 +65,8 @@ class Windows(View):
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         assert isinstance(store, Trajectories)
-        return store.columns.read(store.windows(position, time_major=self.time_major))
+        row = store.windows(position, time_major=self.time_major)
+        return store.columns.read(row, windows=not self.time_major)
 
     def _rows(self, store: Store, position: jax.Array) -> jax.Array:
         assert isinstance(store, Trajectories)

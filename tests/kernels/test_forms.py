@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jreplay._kernels import NOWHERE, find_bin, platforms, put_all, shuffle_prefix
+from jreplay._compat import versions
+from jreplay._kernels import NOWHERE, fetch_windows, find_bin, platforms, put_all, shuffle_prefix
 
 pytestmark = pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
 
@@ -33,6 +34,20 @@ def test_shuffle_prefix_is_a_fisher_yates_shuffle(layout, size):
             expected.append(moved.get(target, target))
             moved[target] = moved.get(turn, turn)
         assert shuffle(list(words), np.int32(bound)).tolist() == expected
+
+
+@pytest.mark.parametrize("row_shape", [(), (3,)])
+def test_fetch_windows(layout, row_shape, rng, monkeypatch):
+    monkeypatch.setattr(versions, "CPU_FUSES_LOOPS", True)
+    array = rng.integers(1, 999, (2 * 50 + 1, *row_shape), dtype=np.int32)
+    array[-1] = 0
+    read = jax.jit(jax.vmap(lambda index: fetch_windows(array, index)))
+    for _ in range(200):  # Two streams of 50 rows. Few windows, so that often none wraps around.
+        stream, first = rng.integers(2, size=(2, 1, 1)), rng.integers(50, size=(2, 1, 1))
+        begin, end = np.sort(rng.integers(-5, 25, (2, 2, 1, 1)), axis=0)
+        step = np.arange(20)
+        index = np.where((begin <= step) & (step < end), 50 * stream + (first + step) % 50, NOWHERE)
+        np.testing.assert_array_equal(read(index.astype(np.int32)), array[np.minimum(index, 100)])
 
 
 def test_put_all(layout):
