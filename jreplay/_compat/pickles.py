@@ -30,7 +30,6 @@ _MOVED_MODULES = {
 }
 _MOVED_CLASSES = {
     "_layout.Layout": "_core.config.Config",
-    "_learning.learner.update": "_learning.update.update",
     "_memory.Memory": "_memory.shell.Memory",
     "_memory._refuse_load": "_memory.shell._refuse_load",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",
@@ -40,6 +39,7 @@ _MOVED_CLASSES = {
     "_verbs.contents": "_core.contents.contents",
     "_verbs.resize": "_core.resizing.resize",
 }
+_MOVED_IN_LEARNER = {"_learning.learner.update": "_learning.update.update"}
 _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
 
 
@@ -49,7 +49,16 @@ def register_old_names() -> None:
         # A copy, because an old class name may mean something else in the new module.
         alias = sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
         vars(alias).update((k, v) for k, v in vars(_module(new)).items() if not k.startswith("__"))
-    for old, new in _MOVED_CLASSES.items():
+    _alias(_MOVED_CLASSES)
+
+
+def register_old_learner_names() -> None:
+    """The same for the learner, which `import jreplay` must not load because it needs Flax."""
+    _alias(_MOVED_IN_LEARNER)
+
+
+def _alias(moved: dict[str, str]) -> None:
+    for old, new in moved.items():
         (old_module, old_name), (module, name) = old.rsplit(".", 1), new.rsplit(".", 1)
         setattr(_module(old_module), old_name, getattr(_module(module), name))
 

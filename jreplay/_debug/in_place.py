@@ -26,7 +26,7 @@ _AVOID = """The usual causes, and their remedies:
 extend or update.
 - A read that does not feed the next write, as in two samples and then an update for each. Join \
 the batches and update once, or update after each sample.
-- On a GPU, or inside shard_map before JAX 0.12.2: sample and then add, or two writes in a row. \
+- Inside shard_map before JAX 0.12.2: sample and then add, or two writes in a row. \
 Write first and read after, join adds into one extend, and do not unroll the loop.
 - The old buffer is used after a write, or the result has other axes or another sharding. \
 Use only the newest buffer, and return it as it came.

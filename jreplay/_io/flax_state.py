@@ -40,7 +40,11 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
     fault: str | None = "what was saved there is not a buffer"
     if isinstance(state, dict) and _DESCRIPTION in state:
         saved = json.loads(np.asarray(state[_DESCRIPTION], np.uint8).tobytes())
-        fault = description.difference(description.complete(saved), description.describe(target))
+        wanted = description.describe(target)
+        # Only the target knows a user's own subclass of a setting, so `complete` would refuse it.
+        fault = description.difference(saved, wanted) and description.difference(
+            description.complete(saved), wanted
+        )
     if fault is None and (odd := set(state["_shard"]["view"]) ^ set(children_of(target.view))):
         fault = f"only one of their views has a {min(odd)}"
     if fault is None:

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
+import jreplay.dqn
 from jreplay._kernels import platforms
 from tests.data.release_0_1 import recipes
 from tests.helpers.networks import HAS_NNX
@@ -202,3 +203,7 @@ def test_a_column_of_packed_integers(source):
     held = jreplay.contents(jreplay.extend(buffer, numbers[:6]))
     assert held.dtype == numbers.dtype
     assert held.tolist() == [*range(-6, 8), *range(-8, -2)]
+
+
+def test_the_function_update_is_found_under_the_name_that_a_pickle_has_for_it():
+    assert pickle.loads(b"cjreplay._learning.learner\nupdate\n.") is jreplay.dqn.update

@@ -51,14 +51,16 @@ def describe(buffer: Buffer) -> Json:
 
 
 def _describe_setting(setting: Setting) -> Json:
-    return _as_written(type(setting).__name__, setting._arguments(static=True))
+    return _as_written(type(setting), setting._arguments(static=True))
 
 
-def _as_written(kind: str, arguments: Json) -> Json:
+def _as_written(kind: type[Setting], arguments: Json) -> Json:
     """An argument that release 0.1 lacks is left out at its default, so 0.1 can read the rest."""
-    defaults = _SETTINGS[kind]._defaults(static=True)
+    defaults = kind._defaults(static=True)
     is_idle = [name for name in _LATER_ARGUMENTS if arguments.get(name) == defaults.get(name)]
-    return {"type": kind} | {name: x for name, x in arguments.items() if name not in is_idle}
+    return {"type": kind.__name__} | {
+        name: x for name, x in arguments.items() if name not in is_idle
+    }
 
 
 def check_own_types(buffer: Buffer) -> None:
@@ -90,7 +92,7 @@ def complete(saved: Json) -> Json:
         given = dict(saved[role])
         kind = given.pop("type")
         check_known(role, [kind], _SETTINGS)
-        settings[role] = _as_written(kind, with_defaults(kind, given, static=True))
+        settings[role] = _as_written(_SETTINGS[kind], with_defaults(kind, given, static=True))
     return saved | settings
 
 
