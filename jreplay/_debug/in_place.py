@@ -24,10 +24,12 @@ _RETURN = (
 _AVOID = """The usual causes, and their remedies:
 - A write under lax.cond, or a jnp.where between two buffers. Always write, and pass mask= to add, \
 extend or update.
-- A read that does not feed the next write, as in two samples and then an update for each. Join \
-the batches and update once, or update after each sample.
-- Inside shard_map before JAX 0.12.2: sample and then add, or two writes in a row. \
-Write first and read after, join adds into one extend, and do not unroll the loop.
+- A read before a write, as in sample and then add. Write first and read after. On CPU, \
+jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) can \
+also remove this copy.
+- Two samples and then an update for each. Join the batches, and update once.
+- Two writes in a row inside shard_map, before JAX 0.12.2. Join adds into one extend, and do not \
+unroll the loop.
 - The old buffer is used after a write, or the result has other axes or another sharding. \
 Use only the newest buffer, and return it as it came.
 - Arithmetic on whole arrays, as in a jax.tree.map over a train state. Leave the buffer out."""
