@@ -23,7 +23,7 @@ ENVS, BATCH = 32, 128  # The environments step together, and one update follows.
 CAPACITY, WARM_UP, TARGET_PERIOD = 100_000, 5000, 1000  # In environment steps.
 EXPLORATION = 100_000  # The steps over which DQN's epsilon falls.
 STICKINESS = 0.1
-HEAD = dqn.Categorical(51, 0, 100)
+HEAD = dqn.Categorical(51, 0, 25)  # A discounted return rarely passes 20 in these games.
 OPTIMIZER = optax.adam(1e-3, eps=3.125e-4)
 
 
