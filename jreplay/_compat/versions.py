@@ -36,6 +36,12 @@ def shard_map(function: Callable[..., Any], mesh: Any, in_specs: Any, out_specs:
     return old.shard_map(function, **specs, check_rep=False)
 
 
+def varying_axes(value: Any) -> frozenset[str] | None:
+    """The axes of `shard_map` along which a value's type says that it varies. None before 0.6."""
+    kind: Any = jax.typeof(value)
+    return kind.mat.varying if hasattr(kind, "mat") else getattr(kind, "vma", None)
+
+
 def can_loop_on_data() -> bool:
     """Whether a `while_loop` of unknown length can be trusted on a CPU.
 

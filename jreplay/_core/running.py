@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jreplay._base.peers import manual_axes, mark_varying
+from jreplay._base.peers import keeps_its_type, mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
 from jreplay._core.buffer import Buffer
@@ -25,8 +25,8 @@ def change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: An
     def ordered(shard: Shard, *args: Any) -> Shard:
         return in_branch(lambda shard: method(shard, *args), shard)
 
-    # In the user's `shard_map`, a write may change the state's type, which a branch must not.
-    is_ordered = buffer._config.layout.is_for_host and not manual_axes()
+    # A branch must not change the state's type.
+    is_ordered = buffer._config.layout.is_for_host and keeps_its_type(buffer._shard, args)
     return _replace(buffer, ordered if is_ordered else method, split, *args)
 
 

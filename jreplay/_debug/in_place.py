@@ -28,8 +28,8 @@ extend or update.
 jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) can \
 also remove this copy.
 - Two samples and then an update for each. Join the batches, and update once.
-- Two writes in a row inside shard_map, before JAX 0.12.2. Join adds into one extend, and do not \
-unroll the loop.
+- Two writes in a row inside shard_map, before JAX 0.12.2. Give each device its own buffer, or \
+join adds into one extend and do not unroll the loop.
 - The old buffer is used after a write, or the result has other axes or another sharding. \
 Use only the newest buffer, and return it as it came.
 - Arithmetic on whole arrays, as in a jax.tree.map over a train state. Leave the buffer out."""
