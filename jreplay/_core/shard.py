@@ -39,6 +39,11 @@ COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
 _MOST = 2**31 - 1
 
 
+def _refresh(index: Any, sampler: Sampler, priority: jax.Array, ring: Ring, at: jax.Array) -> Any:
+    position = materialize(at.reshape(-1))
+    return sampler._refresh(index, position, priority, ring.is_ready(position))
+
+
 class Shard(Saved):
     """The state of a buffer. Its methods are the verbs, without the checks."""
 
@@ -92,9 +97,7 @@ class Shard(Saved):
         """Tells the sampler the present state of these positions."""
         if touched is None or self.priority is None:
             return self
-        position = materialize(touched.reshape(-1))
-        ready = self.store.ring.is_ready(position)
-        index = self.sampler._refresh(self.index, position, self.priority, ready)
+        index = _refresh(self.index, self.sampler, self.priority, self.store.ring, touched)
         return self.replace(index=index)
 
     def _caught_up(self, old: Ring, touched: jax.Array | None, steps: int) -> Self:
@@ -102,19 +105,21 @@ class Shard(Saved):
         chunk = max(4 * steps * old.streams, 32)
         if touched is None or self.priority is None or touched.size <= 4 * chunk:
             return self._refreshed(touched)
-        length, nth = self.store.ring.changes_since(old)
 
-        def refresh(index: Any, position: jax.Array) -> Any:
-            return self.replace(index=index)._refreshed(position).index
+        def whole(index: Any, inputs: Any) -> Any:
+            sampler, priority, ring, _, touched = inputs
+            return _refresh(index, sampler, priority, ring, touched)
 
-        index = in_chunks(
-            lambda index, n: refresh(index, nth(n)),
-            lambda index: refresh(index, touched),
-            self.index,
-            length,
-            chunk,
+        def part(index: Any, inputs: Any, n: jax.Array) -> Any:
+            sampler, priority, ring, old, _ = inputs
+            return _refresh(index, sampler, priority, ring, ring.changes_since(old)[1](n))
+
+        ring = self.store.ring
+        inputs, length = (
+            (self.sampler, self.priority, ring, old, touched),
+            ring.changes_since(old)[0],
         )
-        return self.replace(index=index)
+        return self.replace(index=in_chunks(part, whole, self.index, inputs, length, chunk))
 
     def reindexed(self, layout: Layout) -> Self:
         """Builds the sampler's index from the raw priorities."""

@@ -62,3 +62,16 @@ def test_gradients_and_shard_map_pass_through_the_loop(cpu_by_default):
     run = shard_map_of_loops(local, mesh=mesh, in_specs=spec, out_specs=spec)
     values, slopes = jax.jit(run)(np.arange(4, dtype=np.float32))
     assert (values.tolist(), slopes.tolist()) == ([0, 1, 2, 3], [1, 1, 1, 1])
+
+
+def test_a_gradient_passes_back_through_the_samplers_index():
+    def chance(alpha):
+        view, sampler = jreplay.Sequences(150), jreplay.Prioritized(alpha=alpha, eps=0.0)
+        step = constant_steps(np.float32(0)).replace(terminated=True)
+        buffer = jreplay.init(step, 200, view=view, sampler=sampler)
+        for priority in (1.0, 4.0):
+            buffer = jreplay.add(buffer, step, priority=priority)
+        return jreplay.sample(buffer, KEY, 8).probability.max()
+
+    # The chance is sigmoid(alpha * log(4)).
+    np.testing.assert_allclose(jax.jit(jax.grad(chance))(1.0), 0.8 * 0.2 * np.log(4), rtol=1e-4)
