@@ -4,35 +4,52 @@ A weight of 0 is not enough: the gradient multiplies it by the row's activations
 NaN. So the numbers must be replaced before the network sees them.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
+from jreplay._base.schema import Shape
 
 
-def _is_sound(leaf: jax.Array, q_shape: tuple[int, ...]) -> jax.Array:
-    """A leaf shaped like the action values may be a mask to add to them, so it may hold `-inf`."""
-    is_mask = leaf.shape == q_shape and not jnp.iscomplexobj(leaf)
-    return leaf < jnp.inf if is_mask else jnp.isfinite(leaf)
+def _may_be_mask(shape: Shape, q_shape: Shape, atoms: Shape) -> bool:
+    """Whether it has an axis of actions, and can be added to the values or to the head's atoms."""
+
+    def fits(full: Shape) -> bool:
+        pairs = zip(shape[::-1], full[::-1], strict=False)
+        return len(shape) <= len(full) and all(n in (1, size) for n, size in pairs)
+
+    actions = q_shape[-1:]
+    return (fits(q_shape) and shape[-1:] == actions) or (
+        bool(atoms) and fits(q_shape + atoms) and shape[-2:-1] == actions
+    )
 
 
-def _is_inexact(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+def _is_sound(leaf: jax.Array, q_shape: Shape, atoms: Shape) -> jax.Array:
+    """A mask that is added to the network's output may hold `-inf`."""
+    is_mask = _may_be_mask(leaf.shape, q_shape, atoms) and not jnp.iscomplexobj(leaf)
+    return jnp.less(leaf, jnp.inf) if is_mask else jnp.isfinite(leaf)
 
 
-def finite_rows(obs: PyTree, q_shape: tuple[int, ...]) -> jax.Array:
+def _is_inexact(leaf: Any) -> bool:
+    """A transform may also put constants, such as Python numbers, into an observation."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def finite_rows(obs: PyTree, q_shape: Shape, atoms: Shape) -> jax.Array:
     """Returns `bool[B]`."""
     rows = jnp.ones(q_shape[0], bool)
     for leaf in filter(_is_inexact, jax.tree.leaves(obs)):
         is_batched = leaf.shape[:1] == q_shape[:1]
-        rows &= _is_sound(leaf, q_shape).all(axis=tuple(range(is_batched, leaf.ndim)))
+        rows &= _is_sound(leaf, q_shape, atoms).all(axis=tuple(range(is_batched, leaf.ndim)))
     return rows
 
 
-def made_finite(obs: PyTree, q_shape: tuple[int, ...]) -> PyTree:
+def made_finite(obs: PyTree, q_shape: Shape, atoms: Shape) -> PyTree:
     """Replaces each number that `finite_rows` objects to with 0."""
     return jax.tree.map(
-        lambda x: jnp.where(_is_sound(x, q_shape), x, 0) if _is_inexact(x) else x, obs
+        lambda x: jnp.where(_is_sound(x, q_shape, atoms), x, 0) if _is_inexact(x) else x, obs
     )
 
 
@@ -46,4 +63,6 @@ def refilled(keep: jax.Array, obs: PyTree) -> PyTree:
     kept_first = jnp.argsort(~keep, stable=True)
     donor = kept_first[jnp.cumsum(~keep) % jnp.maximum(jnp.sum(keep), 1)]
     source = jnp.where(keep, jnp.arange(len(keep), dtype=donor.dtype), donor)
-    return jax.tree.map(lambda x: x[source] if x.shape[:1] == keep.shape else x, obs)
+    return jax.tree.map(
+        lambda x: x[source] if getattr(x, "shape", ())[:1] == keep.shape else x, obs
+    )

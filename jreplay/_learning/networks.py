@@ -86,7 +86,12 @@ class Blueprint:
             output, others = with_linen.call(self.definition, built, args, keys, mutable)
         else:
             output, others = with_nnx.call(built, args, keys, mutable)
-        return output, self.statistics(others if mutable else variables.others)
+        if not mutable:
+            return output, self.statistics(variables.others)
+        # The pass may have made new variables, as `sow` does, so the indices no longer hold.
+        by_path = dict(zip(_paths(others), jax.tree.leaves(others), strict=True))
+        paths = _paths(variables.others)
+        return output, [by_path[paths[index]] for index in self.statistics_at]
 
 
 def take_apart(

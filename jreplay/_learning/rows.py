@@ -60,9 +60,9 @@ def targets_of(
     discount = jnp.where(can_act, data.discount.astype(dtype), 0)
     future = only_rows(discount != 0, future)
     value = backup(reward, discount, head._mean(future))
-    finite = jnp.isfinite(value) & finite_rows(data.obs, q.shape)
+    finite = jnp.isfinite(value) & finite_rows(data.obs, q.shape, head._shape)
     # Nothing is read from the observation after a terminal step.
-    finite &= finite_rows(data.next_obs, q.shape) | (data.discount == 0)
+    finite &= finite_rows(data.next_obs, q.shape, head._shape) | (data.discount == 0)
     outcome, value = lax.stop_gradient((head._target(reward, discount, future), value))
     return Targets(outcome, value, finite, q.shape)
 
@@ -96,7 +96,7 @@ def losses_of(
 ) -> tuple[Rows, Statistics]:
     """The pass that learns. A row is used if it is valid, and its data and loss are finite."""
     head, (network_key, mixer_key) = model.head, split_key(key, 2)
-    used, obs = valid & targets.finite, made_finite(data.obs, targets.q_shape)
+    used, obs = valid & targets.finite, made_finite(data.obs, targets.q_shape, head._shape)
     if model.has_statistics:
         obs = refilled(used, obs)
     output, statistics = model.output(online, obs, network_key, training=True)

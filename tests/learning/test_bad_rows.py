@@ -59,6 +59,29 @@ def test_which_rows_count(batch, errors):
     assert_close(learner.params["table"][:3, 0], np.divide(errors, sum(errors)))
 
 
+class Masked(linen.Module):
+    """Gives zeros for two actions, plus the observation's mask."""
+
+    atoms: tuple[int, ...]
+
+    @linen.compact
+    def __call__(self, obs):
+        layer = linen.DenseGeneral((2, *self.atoms), kernel_init=linen.initializers.zeros)
+        return layer(obs["state"] * obs["scale"]) + obs["mask"]
+
+
+@pytest.mark.parametrize(("atoms", "shape"), [((), (2,)), ((), (1, 2)), ((4,), (3, 2, 1))])
+def test_an_observation_may_hold_a_mask_that_broadcasts_and_a_python_number(atoms, shape):
+    mask = np.float32([0, -np.inf]).reshape(2, *[1] * len(atoms))
+    obs = {"state": np.ones((3, 1), "f"), "scale": 0.5, "mask": np.broadcast_to(mask, shape)}
+    network, head = Masked(atoms), dqn.Quantiles(*atoms) if atoms else None
+    learner = dqn.init(network, DESCENT, variables=network.init(KEY, obs), head=head)
+    data = batch_of(obs, [0] * 3, 1, 0.5, obs).data
+    buffer = jreplay.add(jreplay.init(0, 4), 0)
+    metrics = dqn.update(learner, buffer, KEY, 3, min_size=1, transform=lambda _: data)[2]
+    assert metrics.learned and metrics.td_error == 1
+
+
 def test_a_batch_of_bad_rows_changes_nothing():
     before = tabular(np.ones((6, 2)), loss="squared")
     after, errors, metrics = dqn.learn(before, moves([0] * 3, np.nan, 0.5), KEY)

@@ -136,7 +136,7 @@ def test_statistics_are_saved(make):
     assert_same(serialization.from_bytes(fresh, serialization.to_bytes(trained)), trained)
 
 
-def test_a_type_of_nnx_variable_may_be_mutable():
+def test_a_type_of_nnx_variable_may_be_mutable_beside_one_that_a_pass_makes():
     class Count(nnx.Variable):
         pass
 
@@ -146,6 +146,7 @@ def test_a_type_of_nnx_variable_may_be_mutable():
 
         def __call__(self, x):
             nnx.update(self, jax.tree.map(lambda n: n + 1, nnx.state(self, Count)))
+            self.a_new_variable = nnx.Intermediate(jnp.int32(9))
             return x * self.scale[...]
 
     learner = dqn.init(Counting(), FROZEN, mutable=Count)
