@@ -1,5 +1,8 @@
 """The `make_*` functions of buffers and queues, which check and translate flashbax's arguments."""
 
+import math
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 from jreplay._base import checks
@@ -17,6 +20,15 @@ def _at_most(name: str, value: Any, limit_name: str, limit: int, least: int = 1)
     return number
 
 
+def _threshold(
+    name: str, value: Any, limit_name: str, limit: int, rounded: Callable[[Any], int] = math.ceil
+) -> int:
+    """flashbax only compares with a minimum length, so a script may give it a fraction."""
+    if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
+        value = rounded(value)
+    return _at_most(name, value, limit_name, limit, least=0)
+
+
 def _exponent(value: Any) -> Any:
     return checks.real_number("priority_exponent", value, most=1)
 
@@ -31,7 +43,7 @@ def _of_items(
         "view": Items(),
         "added": AddedAxes(bool(add_batches), bool(add_sequences)),
         "batch_size": _at_most("sample_batch_size", batch_size, "max_length", rows),
-        "least_rows": max(_at_most("min_length", min_length, "max_length", rows, least=0), 1),
+        "least_rows": max(_threshold("min_length", min_length, "max_length", rows), 1),
     }
 
 
@@ -50,7 +62,9 @@ def _of_pairs(
         "view": Windows(2),
         "added": AddedAxes(add_size is not None, bool(add_sequences)),
         "batch_size": _at_most("sample_batch_size", batch_size, "max_length", capacity),
-        "least_rows": max(_at_most("min_length", min_length, *usable, least=0) // streams + 1, 2),
+        "least_rows": max(
+            _threshold("min_length", min_length, *usable, math.floor) // streams + 1, 2
+        ),
         "gives_pairs": True,
     }
 
@@ -78,7 +92,7 @@ def _of_windows(
     streams = checks.whole_number("add_batch_size", add_size)
     period = checks.whole_number("period", period, most=2**28)
     name, rows = _time_axis(streams, max_size, max_length)
-    least = _at_most("min_length_time_axis", min_length, name, rows, least=0)
+    least = _threshold("min_length_time_axis", min_length, name, rows)
     if whole_periods and rows % period:
         name, rows = f"{name} rounded down to whole periods", rows - rows % period
     length = _at_most("sample_sequence_length", length, name, rows)

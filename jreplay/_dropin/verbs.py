@@ -39,7 +39,7 @@ class _Verbs:
 
     streams: Shape
     rows: int
-    """In each stream."""
+    """In each stream of a new state. The functions also take states of other lengths."""
     view: View
     added: AddedAxes
 
@@ -98,9 +98,9 @@ class BufferVerbs(_Verbs):
         )
 
     def can_sample(self, state: Any) -> jax.Array:
-        enough = rows_in_use(self._checked(state)) >= min(self.least_rows, self.rows)
-        view = self.view
-        if isinstance(view, Windows) and self.rows < view.length + view.stride - 1:
+        rows, view = config_of(self._checked(state).buffer).slots, self.view
+        enough = rows_in_use(state) >= min(self.least_rows, rows)
+        if isinstance(view, Windows) and rows < view.length + view.stride - 1:
             # So short a ring can be full and yet hold no whole window.
             return enough & (marks(state.buffer).drawable[..., 0] > 0)
         return enough
@@ -188,7 +188,8 @@ class QueueVerbs(_Verbs):
         return {"when_full": Reject()}
 
     def can_add(self, state: Any) -> jax.Array:
-        return rows_in_use(self._checked(state)) + self.steps_in <= self.rows
+        rows = config_of(self._checked(state).buffer).slots
+        return rows_in_use(state) + self.steps_in <= rows
 
     def can_sample(self, state: Any) -> jax.Array:
         return rows_in_use(self._checked(state)) >= self.steps_out

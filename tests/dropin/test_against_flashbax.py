@@ -168,6 +168,26 @@ def test_a_mixer_does_what_flashbax_does(maker, size, proportions):
     assert results[1] == results[0]
 
 
+@pytest.mark.parametrize(
+    ("maker", "args", "other_args", "lead"),
+    [
+        ("make_item_buffer", (4, 2.5, 1), None, ()),
+        ("make_flat_buffer", (4, 2.5, 1), None, ()),
+        ("make_trajectory_buffer", (1, 1, 2, 1, 2.5, 4), None, (1, 1)),
+        ("make_item_buffer", (8, 6, 1), (4, 1, 1), ()),
+        ("make_trajectory_queue", (8, 1, 1, 2), (4, 1, 1, 2), (1, 1)),
+    ],
+)
+def test_the_gates_with_a_fractional_minimum_or_a_shorter_state(maker, args, other_args, lead):
+    gates = []
+    for buffer, other in zip(both(maker, *args), both(maker, *other_args or args), strict=True):
+        state, asks = other.init(0), [f for name, f in buffer.items() if name.startswith("can_")]
+        for _ in range(4):
+            state = buffer.add(state, np.zeros(lead, np.int32))
+            gates.append([bool(ask(state)) for ask in asks])
+    assert gates[4:] == gates[:4]
+
+
 @pytest.mark.parametrize("maker", MAKERS)
 def test_the_arguments_and_defaults_are_the_same(maker):
     theirs, ours = (
