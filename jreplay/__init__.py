@@ -35,6 +35,7 @@ from jreplay._io.checkpoint.verbs import load, save
 from jreplay._io.datasets.arrays import from_arrays
 from jreplay._io.datasets.episodes import from_minari
 from jreplay._io.datasets.vault import from_vault
+from jreplay._memory.limiter import ClosedError, RateLimit
 from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
@@ -57,6 +58,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "ClosedError",
     "Entries",
     "Hindsight",
     "HindsightTransition",
@@ -65,6 +67,7 @@ __all__ = [
     "Overwrite",
     "Prioritized",
     "Ranked",
+    "RateLimit",
     "Recent",
     "Reject",
     "Reservoir",

@@ -3,6 +3,9 @@
 import contextlib
 import math
 import numbers
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 MAX_CAPACITY = 2**30
+_URL = re.compile(r"[a-z][a-z0-9+]+:([/\\]|$)", re.IGNORECASE)
 
 
 def is_traced(value: Any) -> bool:
@@ -88,7 +92,7 @@ def one_of(name: str, value: Any, *choices: str) -> str:
     return value
 
 
-def instance(name: str, value: Any, base: type, example: str) -> None:
+def instance(name: str, value: Any, base: Any, example: str) -> None:
     """Accepts an instance of `base`, and notices a class that was not called."""
     if isinstance(value, type) and issubclass(value, base):
         raise TypeError(f"{name} must be an instance: write {value.__name__}(...), with brackets.")
@@ -113,3 +117,14 @@ def random_key(name: str, key: Any) -> jax.Array:
         f"{name} must be one PRNG key, such as jax.random.key(0), got {got}. "
         "For a batch of keys, use jax.vmap."
     )
+
+
+def local_path(name: str, path: Any) -> Path:
+    """Accepts a path of the file system, and makes it absolute."""
+    instance(name, path, str | os.PathLike, "a str or a Path")
+    text = os.fsdecode(path)
+    if not text or _URL.match(text):
+        raise ValueError(
+            f"{name} must name a folder on a local or mounted file system, got {text!r}."
+        )
+    return Path(text).expanduser().resolve()

@@ -29,15 +29,21 @@ from jreplay._core.buffer import (
     check_sampler,
     check_view,
     check_when_full,
+    config_of,
+    from_state,
     init,
+    state_of,
 )
 from jreplay._core.config import check_capacity, check_streams
-from jreplay._core.contents import contents
 from jreplay._debug.plot import plot
 from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._memory import placement
 from jreplay._memory.inputs import check_untraced, example_from, read_on_host, to_host
+from jreplay._memory.limiter import ClosedError, Limiter, RateLimit, check_limit, check_timeout
+from jreplay._memory.offload import Offload
+from jreplay._memory.offloaded_state import OffloadedState, state_from
 from jreplay._memory.state import State
+from jreplay._memory.storage import Directory, Storage, check_storage
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
@@ -70,6 +76,12 @@ class Memory:
         sampler: As in `init`.
         when_full: As in `init`.
         sharding: As in `init`.
+        directory: An empty folder, in whose files to keep the leaves of 64 bytes or more. It is
+            working space, and is emptied when the memory ends: `save` is what lasts.
+        compress: Keep the leaves of 512 bytes or more compressed, without loss, in host memory.
+            It needs the extra `compress`.
+        samples_per_insert: Makes threads that add and threads that sample wait for each other, so
+            that so many rows are drawn for each item. A number, or a `RateLimit`.
 
     Examples:
         >>> memory = jreplay.Memory(1000, sampler=jreplay.Prioritized())
@@ -80,6 +92,11 @@ class Memory:
         >>> len(memory), batch.data["obs"].shape
         (10, (32, 4))
     """
+
+    # A pickle has these only if they were set.
+    _storage: Storage | None = None
+    _limiter: Limiter | None = None
+    _is_closed = False
 
     def __init__(
         self,
@@ -93,6 +110,9 @@ class Memory:
         sampler: Sampler = Uniform(),
         when_full: WhenFull = Overwrite(),
         sharding: NamedSharding | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        compress: bool = False,
+        samples_per_insert: float | RateLimit | None = None,
     ) -> None:
         if device is not None and sharding is not None:
             raise ValueError("device and sharding both say where the storage goes. Pass one.")
@@ -110,16 +130,37 @@ class Memory:
         self._state: State | None = None
         self._capacity = self._check_capacity(capacity, self._options["streams"])
         self.load = _refuse_load  # type: ignore[method-assign]
-        if example is not None:
-            self._state = self._new_state(example)
+        self._set_limit(check_limit(samples_per_insert))
+        with _claimed(directory, compress, is_sharded=sharding is not None) as self._storage:
+            if example is not None:
+                self._state = self._new_state(example)
 
     @classmethod
-    def from_buffer(cls, buffer: Buffer, *, seed: int = 0, device: Any = None) -> Self:
-        """Returns a memory that holds a copy of the buffer."""
+    def from_buffer(
+        cls,
+        buffer: Buffer,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        directory: str | os.PathLike[str] | None = None,
+        compress: bool = False,
+        samples_per_insert: float | RateLimit | None = None,
+    ) -> Self:
+        """Returns a memory that holds a copy of the buffer. The options are those of `Memory`."""
         check_untraced(buffer)
-        memory = cls._fit_for(buffer, seed, device)
-        memory._state = State(placement.copied(buffer, memory._device), memory._device)
+        memory, limit = cls._fit_for(buffer, seed, device), check_limit(samples_per_insert)
+        with _claimed(directory, compress, is_sharded=_is_sharded(buffer)) as memory._storage:
+            memory._state = state_from(buffer, memory._device, memory._storage)
+        memory._set_limit(limit)
         return memory
+
+    def _set_limit(self, limit: RateLimit | None) -> None:
+        if limit is not None:
+            self._limiter = Limiter(limit, self._lock)
+            with self._lock:
+                self._limiter.restart(
+                    int(self._state.stage.tally.used().sum()) if self._state else 0
+                )
 
     @classmethod
     def _fit_for(cls, buffer: Buffer, seed: int, device: Any) -> Self:
@@ -144,12 +185,12 @@ class Memory:
                 self._save(path)
 
     def _save(self, path: str | os.PathLike[str]) -> None:
-        stage = self._existing("save").stage
+        stage = (state := self._existing("save")).stage
         with versions.without_mesh(), stage.own_settings():
             with Deferred():
                 buffer = stage.buffer()
             facts = {"key": list(divmod(self._key, 2**32)), "grows": self._capacity is None}
-            checkpoint.write(path, buffer, facts)
+            checkpoint.write(path, buffer, facts, state.offload)
 
     @classmethod
     def load(
@@ -158,6 +199,9 @@ class Memory:
         *,
         like: "Memory | Buffer | None" = None,
         device: Any = None,
+        directory: str | os.PathLike[str] | None = None,
+        compress: bool = False,
+        samples_per_insert: float | RateLimit | None = None,
     ) -> Self:
         """Returns a new memory that goes on exactly as the saved one would have.
 
@@ -166,6 +210,9 @@ class Memory:
             like: As in `jreplay.load`, or a memory that has its example. The capacity of a memory
                 that grows need not match.
             device: As in `Memory`. By default that of `like`.
+            directory: As in `Memory`. A checkpoint is the same for every kind of storage.
+            compress: As in `Memory`.
+            samples_per_insert: As in `Memory`. What was saved counts only toward the warm-up.
 
         Examples:
             >>> import tempfile
@@ -177,15 +224,18 @@ class Memory:
             >>> print(resumed.sample(1).data == memory.sample(1).data)
             [ True]
         """
-        device = placement.check_device(device)
+        device, limit = placement.check_device(device), check_limit(samples_per_insert)
         if isinstance(like, Memory):
             with like._alone():  # Another thread's next write would delete the arrays themselves.
-                device = device or like._device
-                like = placement.outline(like._existing("like").stage.buffer())
-        with placement.default_device(device):
-            buffer, facts = checkpoint.read(path, like, may_have_grown=True)
-        memory = cls._fit_for(buffer, 0, device)
-        memory._state = State(placement.moved(buffer, device), device)
+                device, state = device or like._device, like._existing("like")
+                like = from_state(state.config, state_of(placement.outline(state.stage.buffer())))
+        with _claimed(directory, compress, is_sharded=_is_sharded(like)) as storage:
+            offload_for = functools.partial(Offload, storage=storage) if storage else None
+            with placement.default_device(device):
+                buffer, facts, offload = checkpoint.read(path, like, True, offload_for)
+            memory = cls._fit_for(buffer, 0, device)
+            memory._state, memory._storage = memory._state_for(buffer, offload), storage
+        memory._set_limit(limit)
         if facts is not None:
             memory._key = _as_number(facts["key"])
             memory._capacity = None if facts["grows"] else memory._capacity
@@ -194,19 +244,33 @@ class Memory:
     def to_buffer(self) -> Buffer:
         """Returns a copy of the buffer, on the default device, for use with the pure functions."""
         with self._alone():
-            return placement.copied(self._deliver(self._existing("to_buffer").stage.buffer()), None)
+            return placement.copied(self._deliver(self._existing("to_buffer").whole_buffer()), None)
 
     def add(
-        self, item: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
+        self,
+        item: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """Stores leaves `[*streams, ...]`, as `jreplay.add` does."""
-        self._write(item, mask, priority, timed=False)
+        """Stores leaves `[*streams, ...]`, as `jreplay.add` does.
+
+        Under `samples_per_insert`, this and `extend` and `sample` may wait. After `timeout` seconds
+        they raise `TimeoutError`, and have changed nothing.
+        """
+        self._write(item, mask, priority, timeout, timed=False)
 
     def extend(
-        self, items: PyTree, *, mask: ArrayLike | None = None, priority: ArrayLike | None = None
+        self,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Stores leaves `[T, *streams, ...]`, as `jreplay.extend` does."""
-        self._write(items, mask, priority, timed=True)
+        self._write(items, mask, priority, timeout, timed=True)
 
     def sample(
         self,
@@ -215,10 +279,19 @@ class Memory:
         beta: ArrayLike | None = None,
         n: ArrayLike | None = None,
         gamma: ArrayLike | None = None,
+        timeout: float | None = None,
     ) -> Batch:
-        """Draws leaves `[B, ...]`, as `jreplay.sample` does, but raises if `len(self)` is 0."""
+        """Draws leaves `[B, ...]`, as `jreplay.sample` does.
+
+        If `len(self)` is 0 it raises, or under `samples_per_insert` it waits.
+        """
         check_untraced(beta, n, gamma)
-        with self._lock, Deferred():
+        with self._lock:
+            self._wait("sample", timeout)
+            return self._draw(batch_size, beta, n, gamma)
+
+    def _draw(self, batch_size: int, beta: Any, n: Any = None, gamma: Any = None) -> Batch:
+        with Deferred():
             if (state := self._state) is not None:
                 size, beta, overrides = verbs.check_sample(
                     state.stage.config, state.view, batch_size, beta, n, gamma
@@ -226,6 +299,8 @@ class Memory:
                 if not state.stage.tally.is_empty():
                     key = _next(self._key)
                     batch, self._key = state.draw(size, key, beta, overrides), key
+                    if self._limiter:
+                        self._limiter.count(drawn=len(batch.valid))
                     return self._deliver(batch)
         raise ValueError(
             "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
@@ -240,11 +315,16 @@ class Memory:
 
     @staticmethod
     def sample_mixed(
-        memories: Sequence["Memory"], sizes: Sequence[int], *, beta: ArrayLike | None = None
+        memories: Sequence["Memory"],
+        sizes: Sequence[int],
+        *,
+        beta: ArrayLike | None = None,
+        timeout: float | None = None,
     ) -> Batch:
         """Draws from several memories, as `jreplay.sample_mixed` does.
 
-        It raises if a memory is empty, unless its size in `sizes` is 0.
+        It raises if a memory is empty, unless its size in `sizes` is 0. It waits for each memory
+        that has `samples_per_insert`, for up to `timeout` seconds.
 
         Examples:
             >>> offline, online = jreplay.Memory(10), jreplay.Memory(10)
@@ -254,6 +334,11 @@ class Memory:
             [1 2 1 2]
         """
         check_untraced(beta)
+        # A wait must hold no other memory's lock. Sizes that are wrong are refused below.
+        for memory, size in zip(_check_memories(memories), np.ravel(sizes), strict=False):
+            if memory._limiter and size:
+                with memory._lock:
+                    memory._wait("sample", timeout)
         with _all_alone(memories):
             # A memory without an example gives no rows, so any other can stand in for it.
             known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
@@ -261,7 +346,7 @@ class Memory:
             configs, views = [x.stage.config for x in states], [x.view for x in states]
             sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
             try:
-                batches = {i: memories[i].sample(n, beta=beta) for i, n in enumerate(sizes) if n}
+                batches = {i: memories[i]._draw(n, beta) for i, n in enumerate(sizes) if n}
                 return mixing.interleaved(batches, configs[0], views[0]._batch_axis)
             except Exception:
                 for memory, key in zip(memories, keys, strict=True):
@@ -328,6 +413,26 @@ class Memory:
         with self._alone():
             if self._state is not None:
                 self._state.clear()
+            if self._limiter:
+                self._limiter.restart(0)
+
+    def close(self) -> None:
+        """Frees the data and empties `directory`. Waits, and all later calls, raise `ClosedError`.
+
+        Leaving a `with memory:` block does the same. To keep the data, call `save` first.
+        """
+        with self._lock, Deferred():
+            self._is_closed, self._state = True, None
+            if self._limiter:
+                self._limiter.wake()
+            if self._storage:
+                self._storage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def truncate(self, *, mask: ArrayLike | None = None) -> None:
         """Ends open episodes, as `jreplay.truncate` does."""
@@ -383,9 +488,19 @@ class Memory:
 
     def _snapshot(self) -> dict[str, Any]:
         """Release 0.1 pickled these names. The arrays are copies, since every write donates."""
+        if isinstance(self._storage, Directory):
+            raise TypeError(
+                "A Memory with a directory cannot be copied or pickled, as two cannot share the "
+                "folder. Use save, and load with another directory."
+            )
         with self._alone():
-            buffer = self._state and placement.copied(self._state.stage.buffer(), self._device)
-            state = {name: x for name, x in vars(self).items() if name not in ("_lock", "_state")}
+            buffer = self._state and placement.copied(self._state.whole_buffer(), self._device)
+            live = ("_lock", "_state", "_storage", "_limiter")
+            state = {name: x for name, x in vars(self).items() if name not in live}
+            if self._storage:
+                state["_compress"] = True
+            if self._limiter:
+                state["_limit"] = self._limiter.limit
             return state | {
                 "_options": dict(self._options),
                 "_device": placement.name_of(self._device),
@@ -395,12 +510,19 @@ class Memory:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffer, device = state.pop("_buffer"), placement.device_named(state["_device"])
+        compress, limit = state.pop("_compress", False), state.pop("_limit", None)
         vars(self).update(state, _device=device, _key=_as_number(state["_key"]))
         self._lock = threading.RLock()
-        self._state = buffer and State(placement.moved(buffer, device), device)
+        self._storage = check_storage(None, compress, is_sharded=False)
+        if self._storage:
+            self._state = buffer and state_from(buffer, device, self._storage)
+        else:
+            self._state = buffer and self._state_for(buffer, None)
+        self._set_limit(limit)
 
     def __len__(self) -> int:
         with self._lock, Deferred():
+            self._check_open()
             return 0 if self._state is None else self._state.stage.tally.size()
 
     def is_full(self) -> bool:
@@ -421,16 +543,16 @@ class Memory:
     def contents(self) -> PyTree:
         """Returns what `jreplay.contents` does."""
         with self._alone():
-            return contents(self._existing("contents").stage.buffer())
+            return self._existing("contents").contents()
 
     def __repr__(self) -> str:
+        if self._is_closed:
+            return "Memory(closed)"
         with self._alone():
             if self._state is None:
                 return f"Memory(size=0, capacity={self._capacity}, no example yet)"
             growing = ", growing" if self._capacity is None else ""
-            return (
-                f"Memory({repr(self._state.stage.buffer()).removeprefix('Buffer(')[:-1]}{growing})"
-            )
+            return f"Memory({self._state.describe()}{growing})"
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -438,20 +560,43 @@ class Memory:
         is_traced = versions.is_transforming()
         untraced = jax.core.eval_context() if is_traced else contextlib.nullcontext()
         with self._lock, Deferred(), untraced:
+            self._check_open()
             yield
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError("The memory is closed, and its data is gone. Make or load another.")
+
+    def _wait(self, method: str, timeout: float | None) -> None:
+        """Returns when the rate limit, if there is one, lets this call go on."""
+        self._check_open()
+        if timeout is not None:
+            check_timeout(timeout, self._limiter)
+        if self._limiter:
+            self._limiter.wait(method, timeout, self._is_empty)
+
+    def _is_empty(self) -> bool:
+        with Deferred():
+            self._check_open()
+            return self._state is None or self._state.stage.tally.is_empty()
 
     def _ask(self, verb: Callable[[Buffer], Any]) -> Any:
         with self._alone():
             return self._deliver(verb(self._existing(verb.__name__).stage.buffer()))
 
-    def _write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool) -> None:
+    def _write(
+        self, items: PyTree, mask: Any, priority: Any, timeout: float | None, *, timed: bool
+    ) -> None:
         check_untraced(items, mask, priority)
         with self._lock:
+            self._wait("add", timeout)
             state = self._state
             if state is None:
                 state = self._new_state(example_from(items, self._options["streams"], timed))
-            state.write(items, mask, priority, timed=timed, grows=self._capacity is None)
-            self._state = state
+            count = state.write(items, mask, priority, timed=timed, grows=self._capacity is None)
+            self._state = None if self._is_closed else state  # A signal handler may have closed it.
+            if self._limiter:
+                self._limiter.count(added=count)
 
     def _check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
         """Also refuses to let a reservoir grow."""
@@ -472,13 +617,24 @@ class Memory:
         check_untraced()
         least = self._options["view"]._least_slots() * math.prod(self._options["streams"])
         capacity = self._capacity or max(_FIRST_CAPACITY, least)
-        make = functools.partial(init, example, capacity, **self._options)
+        make, offload = functools.partial(init, example, capacity, **self._options), None
         with placement.default_device(self._device):
+            if self._storage:
+                config = config_of(jax.eval_shape(make))
+                offload = Offload(config, self._options["view"], self._storage)
+                make = functools.partial(init, offload.example(), capacity, **self._options)
             placement.check_room_for(jax.eval_shape(make), self._options["sharding"])
             buffer = jax.block_until_ready(make())
-        return State(placement.moved(buffer, self._device), self._device, is_new=True)
+        return self._state_for(buffer, offload, is_new=True)
+
+    def _state_for(self, buffer: Buffer, offload: Offload | None, *, is_new: bool = False) -> State:
+        buffer = placement.moved(buffer, self._device)
+        if offload is None:
+            return State(buffer, self._device, is_new=is_new)
+        return OffloadedState(buffer, self._device, offload, is_new=is_new)
 
     def _existing(self, method: str) -> State:
+        self._check_open()
         if self._state is None:
             raise ValueError(
                 f"{method} needs to know what the memory stores. "
@@ -493,12 +649,32 @@ class Memory:
 @contextlib.contextmanager
 def _all_alone(memories: Any) -> Iterator[None]:
     """`_alone` for several. All threads take the locks in one order, so that none deadlocks."""
-    for memory in mixing.check_several("memories", memories):
-        checks.instance("Each of memories", memory, Memory, "a Memory")
     with contextlib.ExitStack() as stack:
-        for memory in sorted(memories, key=id):
+        for memory in sorted(_check_memories(memories), key=id):
             stack.enter_context(memory._alone())
         yield
+
+
+def _check_memories(memories: Any) -> Sequence[Memory]:
+    for memory in mixing.check_several("memories", memories):
+        checks.instance("Each of memories", memory, Memory, "a Memory")
+    return memories
+
+
+@contextlib.contextmanager
+def _claimed(directory: Any, compress: Any, *, is_sharded: bool) -> Iterator[Storage | None]:
+    """Yields the storage for a new memory, and gives it up again if that cannot be made."""
+    storage = check_storage(directory, compress, is_sharded=is_sharded)
+    try:
+        yield storage
+    except BaseException:
+        if storage is not None:
+            storage.close()
+        raise
+
+
+def _is_sharded(buffer: Any) -> bool:
+    return isinstance(buffer, Buffer) and config_of(buffer).mesh is not None
 
 
 def _refuse_load(*_: Any, **__: Any) -> Any:

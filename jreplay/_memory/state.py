@@ -21,7 +21,8 @@ from jreplay._base.signals import Deferred
 from jreplay._compat import versions
 from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer
-from jreplay._core.config import check_capacity
+from jreplay._core.config import Config, check_capacity
+from jreplay._core.contents import contents
 from jreplay._memory import calls, continuity, tally
 from jreplay._memory.calls import Call
 from jreplay._memory.inputs import FewShapes, read_on_host, to_host
@@ -43,6 +44,10 @@ _copied = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
 class State:
     """`buffer` must be the only owner of its arrays, and on `device` if that is given."""
 
+    offload: Any = None
+    _frames_in_write = 5
+    """How far a warning's source, the user's call of `add`, is from `_follow`."""
+
     def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
         self._device, self._streams = device, math.prod(buffer.streams)
         self.view = jax.tree.map(lambda setting: to_host(setting).copy(), buffer.view)
@@ -53,6 +58,14 @@ class State:
         self._start_counting()
         if not is_new:
             self._take_census()
+
+    @property
+    def config(self) -> Config:
+        """The buffer's config, with the schema of what the user writes."""
+        return self.stage.config
+
+    def _with_buffer(self, buffer: Buffer) -> "State":
+        return State(buffer, self._device)
 
     def _start_counting(self) -> None:
         self.stage.tally = tally.of_nothing(self.view, self.stage.config.slots, self._streams)
@@ -68,16 +81,18 @@ class State:
         if self._is_episodic:
             self._open, self._is_resumed = continuity.OpenEpisodes.of(census), True
 
-    def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> None:
+    def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> int:
+        """Returns the number of items that the mask let in."""
         stage, is_bare = self.stage, not timed and mask is None and priority is None
         if is_bare and (call := stage.packer.exact(items)):
             steps, writes = 1, [call]
         else:
             args, is_on_device = self._checked(items, mask, priority, timed)
             if not (steps := len(args[0][0]) if timed else 1):
-                return
+                return 0
             writes = [] if is_on_device else stage.packer.writes(*args, steps)
         flags = None if writes else stage.packer.flags(steps, args[0], args[1])
+        count = sum([x.mask.count(1) for x in [flags, *(call.flags for call in writes)] if x])
         still_open = None
         if self._is_episodic and not self._has_warned:
             observed = map(stage.packer.observed, writes)
@@ -94,6 +109,7 @@ class State:
         else:
             self._write_in_parts(writes)
         self._open, self._is_resumed = still_open, False
+        return count
 
     def _checked(
         self, items: PyTree, mask: Any, priority: Any, timed: bool
@@ -121,7 +137,7 @@ class State:
         for observed in writes:
             still_open, stream = continuity.follow(still_open, observed, self._streams)
             if stream is not None:
-                warnings.warn(continuity.MESSAGE.format(stream), stacklevel=5)
+                warnings.warn(continuity.MESSAGE.format(stream), stacklevel=self._frames_in_write)
                 self._has_warned = True
                 break
         return still_open
@@ -200,8 +216,10 @@ class State:
         return self.stage.run(calls.other(calls.READ, _read, self._here(id), words))
 
     def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
+        self._overwrite(*access.check_rewrite(self.config, self.view, id, values, mask))
+
+    def _overwrite(self, *args: Any) -> None:
         """Runs at once, because the user may donate these arrays next."""
-        args = access.check_rewrite(self.stage.config, self.view, id, values, mask)
         self.stage.run(calls.other(calls.CHANGE, access.overwrite, *self._here(args)))
 
     def _here(self, arrays: PyTree) -> PyTree:
@@ -216,7 +234,7 @@ class State:
 
     def _check_batch(self, rows: int) -> None:
         """Tracing a huge batch is slow and takes memory too, so this refuses it before."""
-        if (nbytes := rows * (self.stage.config.schema.nbytes + _ROW_BYTES)) > MOST_BYTES:
+        if (nbytes := rows * (self.config.schema.nbytes + _ROW_BYTES)) > MOST_BYTES:
             self._check_room(nbytes)
 
     def _check_room(self, nbytes: int) -> None:
@@ -250,13 +268,23 @@ class State:
         nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
         self._check_room(nbytes * slots * math.prod(shape) // buffer.capacity + 8 * MOST_BYTES)
         dealt = jax.block_until_ready(resizing.restream(buffer, shape, slots, deal))
-        return State(moved(dealt, self._device), self._device)
+        return self._with_buffer(moved(dealt, self._device))
 
     def _reslot(self, slots: int, *, keep_ids: bool) -> None:
         self.stage.run(calls.other(calls.RESIZE, resizing.reslot, slots=slots, keep_ids=keep_ids))
 
     def set_sampler(self, sampler: Sampler) -> None:
         self.stage.run(calls.other(calls.REINDEX, verbs.with_sampler, sampler))
+
+    def contents(self) -> PyTree:
+        return contents(self.stage.buffer())
+
+    def whole_buffer(self) -> Buffer:
+        """Returns a buffer with all the data. The next change may delete its arrays."""
+        return self.stage.buffer()
+
+    def describe(self) -> str:
+        return repr(self.stage.buffer()).removeprefix("Buffer(")[:-1]
 
 
 def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:

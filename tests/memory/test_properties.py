@@ -10,7 +10,8 @@ import pytest
 
 import jreplay
 from jreplay import Memory
-from jreplay._memory import shell, staging
+from jreplay._memory import offloaded_state, shell, staging
+from jreplay._memory.storage import Compression, Directory
 from tests.helpers.scenario import (
     BATCH,
     add_to,
@@ -31,8 +32,9 @@ UNBOUNDED = 10**6
 class Twins:
     """A memory and a reference. Each method does the same to both."""
 
-    def __init__(self, rng, scenario, least, path, grows):
+    def __init__(self, rng, scenario, least, path, grows, storage):
         self.rng, self.scenario, self.path, self.grows = rng, scenario, path, grows
+        self.storage = storage
         self.is_items = isinstance(scenario.view, jreplay.Items)
         self.capacities = [scenario.capacity, least * math.prod(scenario.streams)]
         self.samplers = [scenario.sampler, random_sampler(rng, "uniform")]
@@ -43,6 +45,7 @@ class Twins:
             view=scenario.view,
             sampler=scenario.sampler,
             when_full=jreplay.Reject() if scenario.reject else jreplay.Overwrite(),
+            **storage(),
         )
         if grows:
             self.reference.slots = UNBOUNDED
@@ -155,16 +158,20 @@ class Twins:
 
     def clone(self):
         how = pick(self.rng, "copy", "pickle", "buffer")
+        if "directory" in self.storage():
+            how = "buffer"
         if how == "copy":
             self.memory = copy.deepcopy(self.memory)
         elif how == "pickle":
             self.memory = pickle.loads(pickle.dumps(self.memory))
         elif not self.grows:
-            self.memory = Memory.from_buffer(self.memory.to_buffer(), seed=self.rng.integers(99))
+            self.memory = Memory.from_buffer(
+                self.memory.to_buffer(), seed=self.rng.integers(99), **self.storage()
+            )
 
     def reload(self):
         self.memory.save(self.path)
-        self.memory = Memory.load(self.path)
+        self.memory = Memory.load(self.path, **self.storage())
 
     def play(self, turns, rare):
         usual = {"add": 8, "extend": 2, "sample": 4, "update": 4, "cycles": 2, "ask": 1, "clone": 1}
@@ -179,9 +186,9 @@ class Twins:
         self.ask()
 
 
-def play(rng, view, sampler, tmp_path, turns, rare, *, grows=False, reject=False):
+def play(rng, view, sampler, tmp_path, turns, rare, *, grows=False, reject=False, storage=dict):
     scenario, least = random_scenario(rng, view, sampler, spare=pick(rng, 2, 5, 11), reject=reject)
-    Twins(rng, scenario, least, tmp_path, grows).play(turns, rare)
+    Twins(rng, scenario, least, tmp_path / "saved", grows, storage).play(turns, rare)
 
 
 @pytest.mark.parametrize(
@@ -215,3 +222,32 @@ def test_longer_mixes_of_methods(rng, layout, view, sampler, options, tmp_path, 
     monkeypatch.setattr(staging, "_REPEATS", 4)
     rare = {60: "reload", 120: "resize", 180: "resize", 240: "set_sampler", 270: "set_sampler"}
     play(rng, view, sampler, tmp_path, 400, rare, **options)
+
+
+@pytest.mark.parametrize(
+    ("storage", "view", "sampler", "options"),
+    [
+        ("compress", "sequences", "prioritized", {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                ("directory", "sequences", "distinct", {}),
+                ("directory", "items", "prioritized", {"reject": True}),
+                ("compress", "items", "uniform", {}),
+                ("directory", "transitions", "prioritized", {"grows": True}),
+                ("compress", "hindsight", "ranked", {}),
+                ("directory", "windows", "recent", {}),
+            ]
+        ),
+    ],
+    indirect=["storage"],
+)
+def test_mixes_of_methods_outside_the_device(
+    rng, storage, view, sampler, options, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 128)
+    monkeypatch.setattr(offloaded_state, "_LEAST_BETWEEN_SWEEPS", 4)
+    for kind in (Compression, Directory):  # The scenario's leaves are single numbers.
+        monkeypatch.setattr(kind, "least_bytes", 1)
+    rare = {60: "reload", 120: "resize", 121: "resize"}
+    play(rng, view, sampler, tmp_path, 200, rare, storage=storage, **options)

@@ -60,7 +60,7 @@ def _rows(shard: Shard, start: jax.Array, number: int) -> jax.Array:
     return iota(ring.streams)[:, None] * ring.slots + start + iota(number)[None]
 
 
-def _stored_dtype(dtype: Any) -> Any:
+def stored_dtype(dtype: Any) -> Any:
     """Only dtypes that every reader of Zarr knows are stored."""
     if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32:
         bits = jnp.finfo(dtype).bits
@@ -79,7 +79,7 @@ def _convert(value: jax.Array, dtype: Any) -> jax.Array:
 def _encode(value: jax.Array) -> jax.Array:
     if is_key(value.dtype):
         return jax.random.key_data(value)
-    return _convert(value, _stored_dtype(value.dtype))
+    return _convert(value, stored_dtype(value.dtype))
 
 
 def _decode(stored: jax.Array, dtype: Any) -> jax.Array:

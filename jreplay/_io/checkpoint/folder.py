@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jreplay._base import checks
 from jreplay._io.checkpoint.structure import Json
 
 VERSION = 1
@@ -28,7 +29,6 @@ _DRAFT = MANIFEST + ".new"
 _DATA = re.compile(r"jreplay-data-[0-9a-f]{8}")
 _FROM_THE_SYSTEM = ("lost+found", ".DS_Store")
 # A `Path` keeps one slash of "gs://". A single letter before the colon is a drive of Windows.
-_URL = re.compile(r"[a-z][a-z0-9+]+:([/\\]|$)", re.IGNORECASE)
 _OBJECT_STORES = ("gs", "s3", "az", "hf")
 
 
@@ -38,12 +38,7 @@ def check_path(path: Any, *, to_write: bool) -> Path:
         raise TypeError(
             f"path must be a str or a Path, got a {type(path).__name__}. It is the first argument."
         )
-    text = os.fsdecode(path)
-    if not text or _URL.match(text):
-        raise ValueError(
-            f"path must name a folder on a local or mounted file system, got {text!r}."
-        )
-    root = Path(text).expanduser().resolve()
+    root = checks.local_path("path", path)
     _check_local(root, to_write)
     # Orbax turns a backslash into a slash, and finds what it wrote with an unescaped glob.
     for character in "\\[" if to_write else "\\":

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -17,15 +17,25 @@ from jreplay._base import checks
 from jreplay._base.signals import Deferred
 from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, from_state, state_of
-from jreplay._core.config import layout_on
+from jreplay._core.config import Config, layout_on
 from jreplay._core.shard import Shard
 from jreplay._io.checkpoint import arrays, description, folder, parts, scalars
 from jreplay._io.checkpoint.placement import Placement
 from jreplay._io.checkpoint.structure import Json, check_known
 from jreplay._stores.saved import Arrays
+from jreplay._views.base import View
 
 # A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
 _PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
+
+
+class Offload(Protocol):
+    """Keeps a buffer's large leaves elsewhere. The checkpoint holds them like any other."""
+
+    def outer(self, config: Config) -> Config: ...
+    def inner(self, config: Config) -> Config: ...
+    def fetched(self, part: Arrays) -> Arrays: ...
+    def stowed(self, part: Arrays) -> Arrays: ...
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
@@ -75,7 +85,7 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
     return read(path, like, may_have_grown=False)[0]
 
 
-def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
+def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | None = None) -> None:
     """Saves a buffer, and what a `Memory` knows besides."""
     root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
@@ -88,9 +98,10 @@ def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
         )
     # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
     with Deferred(interruptible=True), versions.without_mesh(), contextlib.ExitStack() as stack:
-        shard, width = placement.put(state_of(buffer)), _slots_per_part(buffer, placement)
+        config = offload.outer(placement.config) if offload else placement.config
+        shard, width = placement.put(state_of(buffer)), _slots_per_part(buffer, placement, config)
         content = {
-            "buffer": description.describe(buffer),
+            "buffer": description.describe(from_state(config, state_of(buffer))),
             "scalars": scalars.describe(shard, placement),
             "memory": memory,
             "slots_per_part": width,
@@ -101,12 +112,21 @@ def write(path: Any, buffer: Buffer, memory: Json | None) -> None:
         checksums = {}
         for name, start, number in _plan(placement.config.slots, width):
             put = parts.write if number else parts.write_and_verify  # That part is tiny.
-            checksums[name] = put(data / name, _extract(placement, number, shard, start), placement)
+            part = _extract(placement, number, shard, start)
+            checksums[name] = put(
+                data / name, offload.fetched(part) if offload else part, placement
+            )
+            del part
         _in_first_process(root, lambda: folder.commit(data, content | {"parts": checksums}))
 
 
-def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, Json | None]:
-    """Returns a buffer, and what its `Memory` knew besides."""
+def read(
+    path: Any,
+    like: Buffer | None,
+    may_have_grown: bool,
+    offload_for: Callable[[Config, View], Offload] | None = None,
+) -> tuple[Buffer, Json | None, Any]:
+    """Returns a buffer, what its `Memory` knew besides, and what `offload_for` made."""
     root = folder.check_path(path, to_write=False)
     if like is not None:
         checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
@@ -118,15 +138,33 @@ def read(path: Any, like: Buffer | None, may_have_grown: bool) -> tuple[Buffer, 
         memory, checksums = manifest["memory"], manifest["parts"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
         known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
-        shard = _blank(placement, "priority" in checksums["slots-0"], known)
+        has_priorities, whole, offload = "priority" in checksums["slots-0"], placement, None
+        outline = _blank.eval_shape(whole, has_priorities, known)
+        if offload_for is not None and not whole.stacked:
+            offload = offload_for(whole.config, known["view"])
+            placement = dataclasses.replace(whole, config=offload.inner(whole.config))
+        shard = _blank(placement, has_priorities, known)
         for name, start, number in _plan(saved["slots"], manifest["slots_per_part"]):
-            expected = _extract.eval_shape(placement, number, shard, start)
+            expected = _extract.eval_shape(whole, number, outline, start)
             check_known("array", checksums[name], expected)
             part = parts.read(root / manifest["data"] / name, expected, checksums[name], placement)
+            part = offload.stowed(part) if offload else part
             # Waiting keeps the next part from being read while this one is still held.
             shard = jax.block_until_ready(_insert(placement, number, shard, part, start))
             del part
-        return from_state(placement.config, _reindex(placement, shard)), memory
+        return from_state(placement.config, _reindex(placement, shard)), memory, offload
+
+
+def converted(buffer: Buffer, config: Config, convert: Callable[[Arrays], Arrays]) -> Buffer:
+    """Returns what saving and loading would, if `convert` made each part fit another schema."""
+    source, shard = Placement.of(buffer), state_of(buffer)
+    target = dataclasses.replace(source, config=config)
+    known = {name: getattr(shard, name) for name in ("view", "sampler", "max_priority", "ignored")}
+    result = _blank(target, shard.priority is not None, known)
+    for _, start, number in _plan(config.slots, _slots_per_part(buffer, source, config)):
+        part = convert(_extract(source, number, shard, start))
+        result = jax.block_until_ready(_insert(target, number, result, part, start))
+    return from_state(config, _reindex(target, result))
 
 
 def _check_on_hand(buffer: Any) -> None:
@@ -188,8 +226,10 @@ def _laid_out(placement: Placement, **changes: Any) -> Placement:
     return dataclasses.replace(placement, config=config)
 
 
-def _slots_per_part(buffer: Buffer, placement: Placement) -> int:
-    total, slots = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)), placement.config.slots
+def _slots_per_part(buffer: Buffer, placement: Placement, config: Config) -> int:
+    """`config` is that of the parts, whose leaves may be larger than the buffer's."""
+    total, slots = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)), config.slots
+    total += config.capacity * max(config.schema.nbytes - placement.config.schema.nbytes, 0)
     wanted = min(max(total // _PARTS, _LEAST_BYTES), _MOST_BYTES * placement.processes)
     return -(-slots // -(-total // wanted))
 

@@ -1,0 +1,168 @@
+"""The verbs of a memory whose large leaves are on disk or compressed.
+
+Rows go into their pools before the buffer hears of them. So a call that fails halfway leaves only
+rows that nothing names, which the next sweep frees.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Batch
+from jreplay._base.signals import Deferred
+from jreplay._core import access, verbs
+from jreplay._core.buffer import Buffer, config_of, static_view
+from jreplay._core.config import Config
+from jreplay._io.checkpoint import verbs as checkpoint
+from jreplay._memory import placement
+from jreplay._memory.inputs import read_on_host, to_host
+from jreplay._memory.offload import Offload, Offloaded
+from jreplay._memory.state import State
+from jreplay._memory.storage import Storage
+
+_SWEEPS_PER_LAP = 16
+"""A sweep visits every slot. Between two, a pool may outgrow the capacity by this share of it."""
+_LEAST_BETWEEN_SWEEPS = 256
+
+
+class Newest(NamedTuple):
+    """One leaf of each stream's last `next_obs`, whose row the next step's `obs` can share."""
+
+    rows: np.ndarray
+    numbers: np.ndarray
+
+
+class OffloadedState(State):
+    """`buffer` holds what `offload` keeps."""
+
+    offload: Offload
+    _frames_in_write = 6
+
+    def __init__(
+        self, buffer: Buffer, device: Any, offload: Offload, *, is_new: bool = False
+    ) -> None:
+        super().__init__(buffer, device, is_new=is_new)
+        self.offload = offload
+        self._newest: dict[int, Newest] = {}
+        if offload.next_of:
+            nodes = jax.tree.leaves(verbs.census(buffer).newest_obs, lambda x: type(x) is Offloaded)
+            for node in (x for x in nodes if isinstance(x, Offloaded)):
+                numbers = to_host(node.number).copy()
+                self._newest[node.pool] = Newest(offload.pools[node.pool].read(numbers), numbers)
+
+    @property
+    def config(self) -> Config:
+        return self.offload.outer(self.stage.config)
+
+    def _with_buffer(self, buffer: Buffer) -> State:
+        return OffloadedState(buffer, self._device, self.offload)
+
+    def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> int:
+        offload, config = self.offload, self.config
+        leaves, mask, priority = verbs.check_write(
+            config, items, mask, priority, timed=timed, read=read_on_host
+        )
+        lead = leaves[0].shape[:timed] + config.streams
+        taken = np.ones(lead, bool) if mask is None else mask
+        with Deferred():
+            self._sweep_if_due()
+            newest = {}
+            for leaf, pool in offload.pool_of.items():
+                if (later := offload.next_of.get(leaf)) is not None:
+                    leaves[leaf], leaves[later], newest[pool] = self._stow_once(
+                        pool, leaves[leaf], leaves[later], taken
+                    )
+                elif leaf not in offload.next_of.values():
+                    leaves[leaf] = offload.stow(pool, leaves[leaf], taken)
+            items = offload.kept.structure.unflatten(leaves)
+            count = super().write(items, mask, priority, timed=timed, grows=grows)
+            self._newest = newest
+            return count
+
+    def _stow_once(
+        self, pool: int, obs: np.ndarray, next_obs: np.ndarray, mask: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Newest]:
+        """Returns the numbers of both. An `obs` that repeats the last `next_obs` gets its row."""
+        rows, before, stream = (
+            self.offload.pools[pool],
+            self._newest[pool],
+            np.arange(self._streams),
+        )
+        taken = mask.reshape(-1, self._streams)
+        obs, next_obs = (
+            self.offload.as_rows(pool, x).reshape(*taken.shape, rows.row_bytes)
+            for x in (obs, next_obs)
+        )
+        later = rows.add(next_obs, taken)
+        # Time 0 is the step before this write. `latest[t]` is each stream's last step up to time t.
+        latest = np.zeros((len(taken) + 1, self._streams), int)
+        latest[1:] = np.maximum.accumulate(taken * np.arange(1, len(latest))[:, None])
+        known = np.concatenate([before.rows[None], next_obs])[latest, stream]
+        numbers = np.concatenate([before.numbers[None], later])[latest, stream]
+        repeats = (obs == known[:-1]).all(axis=-1)
+        own = np.where(repeats, numbers[:-1], rows.add(obs, taken & ~repeats))
+        newest = Newest(known[-1].copy(), numbers[-1].copy())
+        return own.reshape(mask.shape), later.reshape(mask.shape), newest
+
+    def _sweep_if_due(self) -> None:
+        most = max(self.stage.config.capacity // _SWEEPS_PER_LAP, _LEAST_BETWEEN_SWEEPS)
+        if any(pool.added >= most for pool in self.offload.pools):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        pinned = {pool: newest.numbers for pool, newest in self._newest.items()}
+        with self.stage.own_settings():
+            self.offload.sweep(self.stage.buffer(), pinned)
+
+    def _fetched(self, batch: Batch) -> Batch:
+        return batch.replace(data=self.offload.fetch(batch.data, jax.device_put))
+
+    def draw(self, size: int, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
+        return self._fetched(super().draw(size, key, beta, overrides))
+
+    def read(self, id: Any, key: int) -> Batch:
+        return self._fetched(super().read(id, key))
+
+    def pop(self, count: int) -> Batch:
+        return self._fetched(super().pop(count))
+
+    def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
+        id, leaves, mask = access.check_rewrite(self.config, self.view, id, values, mask)
+        self._sweep_if_due()
+        for leaf, pool in self.offload.pool_of.items():
+            if leaves[leaf] is not None:
+                with np.errstate(over="ignore", invalid="ignore"):  # Only under the mask.
+                    value = to_host(leaves[leaf]).astype(self.config.schema.fields[leaf].dtype)
+                leaves[leaf] = self.offload.stow(pool, value)
+        self._overwrite(id, leaves, mask)
+
+    def clear(self) -> None:
+        super().clear()
+        self._sweep()
+
+    def resize(self, capacity: int) -> None:
+        super().resize(capacity)
+        self._sweep()
+
+    def contents(self) -> PyTree:
+        return self.offload.fetch(super().contents())
+
+    def whole_buffer(self) -> Buffer:
+        config = self.config
+        self._check_room(config.capacity * sum(pool.row_bytes for pool in self.offload.pools))
+        return checkpoint.converted(self.stage.buffer(), config, self.offload.fetched)
+
+    def describe(self) -> str:
+        nbytes = sum(pool.nbytes for pool in self.offload.pools)
+        return f"{super().describe()} and {self.offload.storage.describe(nbytes)}"
+
+
+def state_from(buffer: Buffer, device: Any, storage: Storage | None) -> State:
+    """Returns the state of a memory that holds a copy of the buffer."""
+    if storage is None:
+        return State(placement.copied(buffer, device), device)
+    offload = Offload(config := config_of(buffer), static_view(buffer), storage)
+    kept = checkpoint.converted(buffer, offload.inner(config), offload.stowed)
+    return OffloadedState(placement.moved(kept, device), device, offload)

@@ -1,0 +1,162 @@
+"""`samples_per_insert`, and `close`."""
+
+import pickle
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jreplay
+from jreplay import ClosedError, Memory, RateLimit
+from jreplay._memory import limiter
+
+BATCH = 8
+
+
+def allows(call, *args):
+    try:
+        call(*args, timeout=0)
+    except TimeoutError:
+        return False
+    return True
+
+
+def test_a_call_goes_on_exactly_when_the_formula_says(rng):
+    memory = Memory(64, samples_per_insert=RateLimit(2.5, min_size=5, tolerance=10))
+    added = drawn = 0
+    for _ in range(400):
+        debt, kind = 2.5 * (added - 5) - drawn, rng.integers(3)
+        if kind == 0:
+            assert allows(memory.sample, BATCH) == (may := added >= 5 and debt >= -10)
+            drawn += BATCH * may
+        else:
+            taken = bool(kind == 1)
+            assert allows(lambda **x: memory.add(1, mask=taken, **x)) == (may := debt <= 10)  # noqa: B023
+            added += taken and may
+        assert len(memory) == min(added, 64)
+    assert added > 64
+
+
+def test_three_actors_and_a_learner_keep_the_ratio():
+    ratio, warm_up, tolerance = 4, 20, 16
+    memory = Memory(64, samples_per_insert=RateLimit(ratio, min_size=warm_up, tolerance=tolerance))
+    added = [0, 0, 0]
+
+    def act(actor):
+        with pytest.raises(ClosedError):
+            while True:
+                memory.add(1)
+                added[actor] += 1
+
+    with ThreadPoolExecutor(3) as pool, memory:
+        actors = [pool.submit(act, actor) for actor in range(3)]
+        for turn in range(1, 301):
+            memory.sample(BATCH, timeout=120)
+            debt = ratio * (sum(added) - warm_up) - turn * BATCH
+            # Each actor may have added one item that it has not counted yet.
+            assert -tolerance - BATCH - 3 * ratio <= debt <= tolerance + ratio
+    assert [actor.result() for actor in actors] == [None] * 3
+
+
+def test_adds_go_on_until_there_is_something_to_draw():
+    step = jreplay.Step(obs=0.0, action=0, reward=0.0, next_obs=0.0, terminated=0, truncated=0)
+    limit = RateLimit(8, tolerance=0)
+    memory = Memory(64, view=jreplay.Transitions(n=3), samples_per_insert=limit)
+    for _ in range(3):
+        assert not allows(memory.sample, BATCH) and allows(memory.add, step)
+    assert not allows(memory.add, step)
+
+
+def test_one_thread_that_does_both_gets_an_error(monkeypatch):
+    monkeypatch.setattr(limiter, "_PATIENCE", 0.01)
+    memory = Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
+    bystander = threading.Timer(120, int)
+    bystander.start()
+    try:
+        with pytest.raises(RuntimeError, match="add would wait for ever"):
+            while True:
+                memory.add(1)
+        with pytest.raises(RuntimeError, match="sample would wait for ever"):
+            while True:
+                memory.sample(BATCH)
+    finally:
+        bystander.cancel()
+    assert len(memory) == 2
+
+
+def test_ctrl_c_ends_a_wait():
+    memory, main = Memory(64, samples_per_insert=1), threading.main_thread()
+    if threading.current_thread() is not main:
+        pytest.skip("Only the main thread gets signals.")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.pthread_kill, (main.ident, signal.SIGINT)).start()
+            memory.sample(BATCH, timeout=120)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    with ThreadPoolExecutor(1) as pool:  # The lock is free again.
+        pool.submit(memory.add, 1).result(120)
+    assert len(memory) == 1
+
+
+def test_a_loaded_or_copied_memory_starts_without_debt(tmp_path):
+    limit, memory = RateLimit(100, min_size=3, tolerance=0), Memory(64)
+    memory.extend(np.arange(50))
+    memory.save(tmp_path)
+    loaded = Memory.load(tmp_path, samples_per_insert=limit)
+    made = Memory.from_buffer(memory.to_buffer(), samples_per_insert=limit)
+    for memory in (pickle.loads(pickle.dumps(loaded)), loaded, made):
+        assert [allows(memory.sample, BATCH) for _ in range(2)] == [True, False]
+    made.clear()
+    assert [allows(made.add, 1) for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_mixed_draw_waits_and_counts():
+    offline, online = Memory(64), Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
+    offline.add(1)
+    assert not allows(Memory.sample_mixed, (offline, online), (BATCH, BATCH))
+    online.add(2)
+    assert allows(Memory.sample_mixed, (offline, online), (BATCH, BATCH))
+    assert not allows(online.sample, BATCH)
+
+
+def test_a_closed_memory_refuses_every_call(tmp_path):
+    with Memory(64) as memory:
+        memory.add(1)
+        id = memory.sample(BATCH).id
+    memory.close()
+    for call in (
+        lambda: memory.add(1),
+        lambda: memory.sample(BATCH),
+        lambda: memory.update(id, np.ones(BATCH)),
+        lambda: memory.save(tmp_path),
+        lambda: len(memory),
+        memory.contents,
+        memory.clear,
+    ):
+        with pytest.raises(ClosedError):
+            call()
+    assert repr(memory) == "Memory(closed)"
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        (0, "above 0"),
+        (float("nan"), "samples_per_insert must be finite"),
+        ("8", "samples_per_insert must be a number"),
+        (RateLimit(1, min_size=0), "min_size"),
+        (RateLimit(1, tolerance=-1), "tolerance"),
+    ],
+)
+def test_a_bad_limit(limit, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Memory(64, samples_per_insert=limit)
+
+
+def test_a_timeout_needs_a_limit():
+    with pytest.raises(ValueError, match="samples_per_insert, which this memory has not"):
+        Memory(64).add(1, timeout=1)
