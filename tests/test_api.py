@@ -34,6 +34,8 @@ def surface():
         if value in MADE_FOR_USERS:
             fields = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
             yield f"{name}: {', '.join(fields) or 'opaque'}"
+        elif value is jreplay.ClosedError:
+            yield f"{name}: {value.__base__.__name__}"
         else:
             yield name + signature(value)
     for name, _ in inspect.getmembers(jreplay.Buffer, lambda x: isinstance(x, property)):

@@ -16,14 +16,15 @@ import pytest
 import jreplay
 
 
-def counting():
+def counting(**storage):
     """Returns a memory, and a cycle that adds the next number to it."""
-    memory = jreplay.Memory(64, sampler=jreplay.Prioritized())
-    memory.add(0)
+    memory = jreplay.Memory(64, sampler=jreplay.Prioritized(), **storage)
+    shape = (128,) if storage else ()
+    memory.add(np.full(shape, 0))
     added = [0]
 
     def cycle():
-        memory.add(added[0] + 1)
+        memory.add(np.full(shape, added[0] + 1) if storage else added[0] + 1)
         added[0] += 1
         batch = memory.sample(8)
         memory.update(batch.id, np.ones(8))
@@ -32,7 +33,9 @@ def counting():
 
 
 def assert_counts_up_to(memory, *allowed):
-    held = memory.contents().tolist()
+    rows = memory.contents().reshape(len(memory), -1)
+    held = rows[:, 0].tolist()
+    assert (rows == rows[:, :1]).all()
     assert held[-1] in allowed and held == list(range(max(held[-1] - 63, 0), held[-1] + 1))
     assert len(memory) == memory.stats().size == len(held)
     return held[-1]
@@ -44,11 +47,11 @@ def send_soon(number, seconds):
     return sender
 
 
-def interrupts(path):
+def interrupts(path, **storage):
     """Ctrl-C, while programs compile and then at random moments of the loop."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.setswitchinterval(1e-5)  # The sender can then get in between any two bytecodes.
-    (memory, cycle, added), moments, caught = counting(), random.Random(0), 0
+    (memory, cycle, added), moments, caught = counting(**storage), random.Random(0), 0
     while caught < 200:
         seconds = moments.uniform(0.001, 0.3 if caught < 3 else 0.02)
         try:
@@ -62,6 +65,14 @@ def interrupts(path):
         added[0] = assert_counts_up_to(memory, added[0], added[0] + 1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     preemptions(path, memory, cycle, added)
+
+
+def interrupts_on_disk(path):
+    interrupts(os.path.join(path, "saved"), directory=os.path.join(path, "work"))
+
+
+def interrupts_compressed(path):
+    interrupts(path, compress=True)
 
 
 def preemptions(path, memory, cycle, added):
@@ -94,6 +105,9 @@ def at_exit(path):
         memory.save(os.path.join(path, "thread"))
 
     threading.Thread(target=outlive).start()
+    large = jreplay.Memory(8, compress=True)
+    large.extend(np.ones((8, 2**18), np.uint8))  # Enough to be read by several threads.
+    atexit.register(large.save, os.path.join(path, "large"))
     atexit.register(lambda: memory.add(3) or memory.save(os.path.join(path, "atexit")))
 
 

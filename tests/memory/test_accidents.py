@@ -28,10 +28,18 @@ def test_200_interrupts_and_20_saves_in_a_handler_lose_nothing(tmp_path):
     run("interrupts", tmp_path)
 
 
+@on_posix
+@pytest.mark.long
+@pytest.mark.parametrize("accident", ["interrupts_on_disk", "interrupts_compressed"])
+def test_interrupts_lose_nothing_outside_the_device(accident, tmp_path):
+    run(accident, tmp_path)
+
+
 def test_a_memory_saves_after_the_main_thread_has_ended(tmp_path):
     run("at_exit", tmp_path)
     assert jreplay.Memory.load(tmp_path / "thread").contents().tolist() == [1, 2]
     assert jreplay.Memory.load(tmp_path / "atexit").contents().tolist() == [1, 2, 3]
+    assert jreplay.Memory.load(tmp_path / "large").contents().sum() == 2**21
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and limits the address space")

@@ -15,9 +15,9 @@ from jreplay._memory import limiter
 BATCH = 8
 
 
-def allows(call, *args):
+def allows(call, *args, **options):
     try:
-        call(*args, timeout=0)
+        call(*args, **options, timeout=0)
     except TimeoutError:
         return False
     return True
@@ -28,13 +28,13 @@ def test_a_call_goes_on_exactly_when_the_formula_says(rng):
     added = drawn = 0
     for _ in range(400):
         debt, kind = 2.5 * (added - 5) - drawn, rng.integers(3)
+        may_add, may_draw = debt <= 10, added >= 5 and debt >= -10
         if kind == 0:
-            assert allows(memory.sample, BATCH) == (may := added >= 5 and debt >= -10)
-            drawn += BATCH * may
+            assert allows(memory.sample, BATCH) == may_draw
+            drawn += BATCH * may_draw
         else:
-            taken = bool(kind == 1)
-            assert allows(lambda **x: memory.add(1, mask=taken, **x)) == (may := debt <= 10)  # noqa: B023
-            added += taken and may
+            assert allows(memory.add, 1, mask=kind == 1) == may_add
+            added += int(kind == 1 and may_add)
         assert len(memory) == min(added, 64)
     assert added > 64
 

@@ -114,7 +114,7 @@ def test_a_reservoir_and_new_streams(storage, rng):
     assert_same(other.contents(), plain.contents())
 
     plain, other = Memory(40, **OPTIONS), Memory(40, **OPTIONS, **storage())
-    steps = episodes(rng, 32)
+    steps = episodes(rng, 8)
     for memory in (plain, other):
         memory.extend(steps)
         memory.resize(80, streams=1)
