@@ -39,6 +39,7 @@ nav:
       - recipes.md
       - donation.md
       - performance.md
+      - large-memories.md
       - checkpoints.md
       - offline.md
       - sharding.md
