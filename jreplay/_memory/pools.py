@@ -20,6 +20,12 @@ _BYTES_PER_THREAD = 2**19
 _executor = ThreadPoolExecutor(_THREADS, "jreplay")
 
 
+def _aligned(nbytes: int) -> np.ndarray:
+    """Returns bytes that start at a multiple of 64, which JAX on a CPU takes without a copy."""
+    block = np.empty(nbytes + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:nbytes]
+
+
 class Pool:
     """Hands out the numbers. A row stays until `keep_only` finds that nothing names it."""
 
@@ -42,7 +48,7 @@ class Pool:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """Returns `uint8[K, row_bytes]`."""
-        rows = np.empty((len(numbers), self.row_bytes), np.uint8)
+        rows = _aligned(len(numbers) * self.row_bytes).reshape(len(numbers), self.row_bytes)
         # Once the main thread has ended, an executor takes no more work.
         threads = _THREADS if threading.main_thread().is_alive() else 1
         threads = max(min(threads, rows.nbytes // _BYTES_PER_THREAD), 1)
