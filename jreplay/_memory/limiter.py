@@ -13,6 +13,7 @@ from jreplay._base import checks
 _PATIENCE = 5.0
 """The seconds that a thread which seems to be alone gives another to make its first call."""
 _POLL = 0.25
+_OTHER = {"add": "sample", "sample": "add"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,8 @@ def check_limit(limit: Any) -> RateLimit | None:
 
 def check_timeout(timeout: Any, limiter: "Limiter | None") -> None:
     """Accepts seconds, if there is a limit to wait for."""
-    _check_number("timeout", timeout)
+    if not (isinstance(timeout, float) and timeout == math.inf):
+        _check_number("timeout", timeout)
     if limiter is None:
         raise ValueError(
             "timeout limits the waits of samples_per_insert, which this memory has not. "
@@ -95,6 +97,8 @@ class Limiter:
     def __init__(self, limit: RateLimit, lock: Any) -> None:
         self.limit, self._changed = limit, threading.Condition(lock)
         self._callers: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
+        self._blocked: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
+        """The threads that wait without a timeout."""
         self._maker = threading.current_thread()
         self._added = self._drawn = 0
 
@@ -120,27 +124,53 @@ class Limiter:
 
     def wait(self, method: str, timeout: float | None, is_empty: Callable[[], bool]) -> None:
         """Returns when "add" or "sample" may go on. `is_empty` raises if the memory is closed."""
-        other, start = "sample" if method == "add" else "add", time.monotonic()
         if (thread := threading.current_thread()) not in self._callers[method]:
             self._callers[method] = {thread, *(x for x in self._callers[method] if x.is_alive())}
-        while not self._may(method, is_empty()):
-            waited = time.monotonic() - start
-            if timeout is None and self._is_alone(thread, other, waited):
-                raise RuntimeError(
-                    f"{method} would wait for ever: {self._counts()}, and no other thread has "
-                    f"called {other}. In one thread, leave out samples_per_insert and set the "
-                    "ratio in your loop. If the other thread is only slow to start, pass timeout."
-                )
-            if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"{method} waited {timeout:g} s for {other}: {self._counts()}.")
-            self._changed.wait(_POLL if timeout is None else min(_POLL, timeout - waited))
+        start = last_hope = time.monotonic()
+        try:
+            while not self._may(method, is_empty()):
+                now, pause = time.monotonic(), _POLL
+                if timeout is not None:
+                    if (pause := min(pause, start + timeout - now)) <= 0:
+                        raise TimeoutError(
+                            f"{method} waited {timeout:g} s for {_OTHER[method]}: {self._counts()}."
+                        )
+                else:
+                    self._blocked[method].add(thread)
+                    if not self._seems_alone(thread, method):
+                        last_hope = now
+                    if now - last_hope >= _PATIENCE or threading.active_count() == 1:
+                        raise self._endless(thread, method)
+                self._changed.wait(pause)
+        finally:
+            self._blocked[method].discard(thread)
 
-    def _is_alone(self, thread: threading.Thread, other: str, waited: float) -> bool:
+    def _seems_alone(self, thread: threading.Thread, method: str) -> bool:
         """A notebook or a progress bar has threads too, so their number does not always tell."""
-        if any(x is not thread and x.is_alive() for x in self._callers[other]):
+        callers = self._callers[_OTHER[method]]
+        alive = {x for x in callers if x.is_alive()}
+        if alive - self._blocked[method]:
             return False
-        does_both = thread in self._callers[other] or (thread is self._maker and other == "sample")
-        return threading.active_count() == 1 or (does_both and waited >= _PATIENCE)
+        if callers:
+            return thread in alive or not alive
+        return thread is self._maker and method == "add"  # Its loop may not have drawn yet.
+
+    def _endless(self, thread: threading.Thread, method: str) -> RuntimeError:
+        other = _OTHER[method]
+        if self._callers[other] - {thread}:
+            reason = (
+                f"every other thread that called {other} has ended or waits in {method} too. "
+                "Call close when the work is done."
+            )
+        else:
+            reason = (
+                f"no other thread has called {other}. In one thread, leave out samples_per_insert "
+                "and set the ratio in your loop."
+            )
+        return RuntimeError(
+            f"{method} would wait for ever: {self._counts()}, and {reason} If another thread is "
+            "only slow to start, pass a timeout, which may be math.inf."
+        )
 
     def _counts(self) -> str:
         return (

@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FIRST_CAPACITY = 1024
+_NOTHING = contextlib.nullcontext()
 
 
 class Memory:
@@ -288,20 +289,22 @@ class Memory:
         check_untraced(beta, n, gamma)
         with self._lock:
             self._wait("sample", timeout)
-            return self._draw(batch_size, beta, n, gamma)
+            with Deferred():
+                batch = self._draw(batch_size, beta, n, gamma)
+                if self._limiter:
+                    self._limiter.count(drawn=len(batch.valid))
+                return batch
 
     def _draw(self, batch_size: int, beta: Any, n: Any = None, gamma: Any = None) -> Batch:
-        with Deferred():
-            if (state := self._state) is not None:
-                size, beta, overrides = verbs.check_sample(
-                    state.stage.config, state.view, batch_size, beta, n, gamma
-                )
-                if not state.stage.tally.is_empty():
-                    key = _next(self._key)
-                    batch, self._key = state.draw(size, key, beta, overrides), key
-                    if self._limiter:
-                        self._limiter.count(drawn=len(batch.valid))
-                    return self._deliver(batch)
+        if (state := self._state) is not None:
+            size, beta, overrides = verbs.check_sample(
+                state.stage.config, state.view, batch_size, beta, n, gamma
+            )
+            if not state.stage.tally.is_empty():
+                key = _next(self._key)
+                batch, self._key = state.draw(size, key, beta, overrides), key
+                return self._deliver(batch)
+        self._check_open()  # A signal handler may have closed it.
         raise ValueError(
             "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
             "counts once its window is complete or its episode has ended."
@@ -334,8 +337,11 @@ class Memory:
             [1 2 1 2]
         """
         check_untraced(beta)
+        limiters = [memory._limiter for memory in _check_memories(memories)]
+        if timeout is not None:
+            check_timeout(timeout, next(filter(None, limiters), None))
         # A wait must hold no other memory's lock. Sizes that are wrong are refused below.
-        for memory, size in zip(_check_memories(memories), np.ravel(sizes), strict=False):
+        for memory, size in zip(memories, np.ravel(sizes), strict=False):
             if memory._limiter and size:
                 with memory._lock:
                     memory._wait("sample", timeout)
@@ -347,11 +353,15 @@ class Memory:
             sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
             try:
                 batches = {i: memories[i]._draw(n, beta) for i, n in enumerate(sizes) if n}
-                return mixing.interleaved(batches, configs[0], views[0]._batch_axis)
+                batch = mixing.interleaved(batches, configs[0], views[0]._batch_axis)
             except Exception:
                 for memory, key in zip(memories, keys, strict=True):
                     memory._key = key
                 raise
+            for limiter, size in zip(limiters, sizes, strict=True):
+                if limiter:
+                    limiter.count(drawn=size)
+            return batch
 
     @staticmethod
     def update_mixed(
@@ -429,6 +439,7 @@ class Memory:
                 self._storage.close()
 
     def __enter__(self) -> Self:
+        self._check_open()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -593,10 +604,13 @@ class Memory:
             state = self._state
             if state is None:
                 state = self._new_state(example_from(items, self._options["streams"], timed))
-            count = state.write(items, mask, priority, timed=timed, grows=self._capacity is None)
-            self._state = None if self._is_closed else state  # A signal handler may have closed it.
-            if self._limiter:
-                self._limiter.count(added=count)
+            grows = self._capacity is None
+            # No interruption may come between a write and its count.
+            with Deferred() if self._limiter else _NOTHING:
+                count = state.write(items, mask, priority, timed=timed, grows=grows)
+                self._state = None if self._is_closed else state  # A signal handler may close it.
+                if self._limiter:
+                    self._limiter.count(added=count)
 
     def _check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
         """Also refuses to let a reservoir grow."""

@@ -1,5 +1,6 @@
 """`samples_per_insert`, and `close`."""
 
+import math
 import pickle
 import signal
 import threading
@@ -11,6 +12,7 @@ import pytest
 import jreplay
 from jreplay import ClosedError, Memory, RateLimit
 from jreplay._memory import limiter
+from jreplay._memory.state import State
 
 BATCH = 8
 
@@ -86,6 +88,66 @@ def test_one_thread_that_does_both_gets_an_error(monkeypatch):
     assert len(memory) == 2
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """Shortens the waits, in a process that has an idle thread, as a notebook does."""
+    monkeypatch.setattr(limiter, "_PATIENCE", 0.02)
+    monkeypatch.setattr(limiter, "_POLL", 0.005)
+    memory = Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
+    (watchdog := threading.Timer(60, memory.close)).start()
+    yield memory
+    watchdog.cancel()
+
+
+def test_a_learner_whose_actors_have_ended_gets_an_error(impatient):
+    (actor := threading.Thread(target=impatient.add, args=(1,))).start()
+    actor.join()
+    impatient.sample(BATCH)
+    with pytest.raises(RuntimeError, match="that called add has ended"):
+        impatient.sample(BATCH)
+
+
+def test_two_threads_that_do_both_and_wait_for_each_other_get_an_error(impatient):
+    both = threading.Barrier(2)
+
+    def work():
+        allows(impatient.add, 1)
+        both.wait(60)
+        with pytest.raises((RuntimeError, ClosedError)) as caught, impatient:
+            while True:
+                impatient.sample(BATCH)
+        return caught.type
+
+    with ThreadPoolExecutor(2) as pool:
+        assert RuntimeError in [x.result() for x in [pool.submit(work), pool.submit(work)]]
+
+
+def test_an_endless_timeout_waits_for_a_slow_thread(impatient):
+    impatient.extend(np.arange(2))
+    threading.Timer(0.2, impatient.sample, (BATCH,)).start()
+    impatient.add(1, timeout=math.inf)
+
+
+def test_a_write_that_ctrl_c_interrupts_is_counted(monkeypatch):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("Only the main thread gets signals.")
+    memory, write = Memory(64, example=0, samples_per_insert=1), State.write
+
+    def interrupted(*args, **options):
+        count = write(*args, **options)
+        signal.raise_signal(signal.SIGINT)
+        return count
+
+    monkeypatch.setattr(State, "write", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            memory.add(1)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(memory) == 1 and allows(memory.sample, BATCH)
+
+
 def test_ctrl_c_ends_a_wait():
     memory, main = Memory(64, samples_per_insert=1), threading.main_thread()
     if threading.current_thread() is not main:
@@ -119,6 +181,8 @@ def test_a_mixed_draw_waits_and_counts():
     offline.add(1)
     assert not allows(Memory.sample_mixed, (offline, online), (BATCH, BATCH))
     online.add(2)
+    with pytest.raises(ValueError, match="empty"):  # A refused draw does not count.
+        Memory.sample_mixed((online, Memory(64)), (BATCH, BATCH))
     assert allows(Memory.sample_mixed, (offline, online), (BATCH, BATCH))
     assert not allows(online.sample, BATCH)
 
@@ -136,6 +200,7 @@ def test_a_closed_memory_refuses_every_call(tmp_path):
         lambda: len(memory),
         memory.contents,
         memory.clear,
+        memory.__enter__,
     ):
         with pytest.raises(ClosedError):
             call()
@@ -160,3 +225,5 @@ def test_a_bad_limit(limit, message):
 def test_a_timeout_needs_a_limit():
     with pytest.raises(ValueError, match="samples_per_insert, which this memory has not"):
         Memory(64).add(1, timeout=1)
+    with pytest.raises(ValueError, match="samples_per_insert, which this memory has not"):
+        Memory.sample_mixed((Memory(64), Memory(64)), (1, 1), timeout=1)
