@@ -38,7 +38,7 @@ class OffloadedState(State):
     """`buffer` holds what `offload` keeps."""
 
     offload: Offload
-    _frames_in_write = 6
+    _frames_in_write, _frames_in_resize = 6, 4
 
     def __init__(
         self, buffer: Buffer, device: Any, offload: Offload, *, is_new: bool = False
@@ -117,7 +117,8 @@ class OffloadedState(State):
             self.offload.sweep(self.stage.buffer(), pinned)
 
     def _fetched(self, batch: Batch) -> Batch:
-        return batch.replace(data=self.offload.fetch(batch.data, jax.device_put))
+        with self.stage.shielded():  # Or 64-bit leaves could be cut to 32 bits.
+            return batch.replace(data=self.offload.fetch(batch.data, jax.device_put))
 
     def draw(self, size: int, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
         return self._fetched(super().draw(size, key, beta, overrides))
@@ -143,8 +144,19 @@ class OffloadedState(State):
         self._sweep()
 
     def resize(self, capacity: int) -> None:
+        self._check_storage(capacity)
         super().resize(capacity)
         self._sweep()
+
+    def restreamed(self, capacity: int | None, streams: Any) -> State:
+        self._check_storage(capacity or 0)
+        return super().restreamed(capacity, streams)
+
+    def _check_storage(self, capacity: int) -> None:
+        if capacity > self.stage.config.capacity:
+            pools = self.offload.pools
+            row_bytes, held = sum(x.row_bytes for x in pools), sum(x.nbytes for x in pools)
+            self.offload.storage.check_room(row_bytes, capacity, held)
 
     def contents(self) -> PyTree:
         return self.offload.fetch(super().contents())
@@ -152,7 +164,8 @@ class OffloadedState(State):
     def whole_buffer(self) -> Buffer:
         config = self.config
         self._check_room(config.capacity * sum(pool.row_bytes for pool in self.offload.pools))
-        return checkpoint.converted(self.stage.buffer(), config, self.offload.fetched)
+        with self.stage.shielded():
+            return checkpoint.converted(self.stage.buffer(), config, self.offload.fetched)
 
     def describe(self) -> str:
         nbytes = sum(pool.nbytes for pool in self.offload.pools)

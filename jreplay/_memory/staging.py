@@ -135,9 +135,13 @@ class Stage:
         with x64, jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
             yield
 
+    def shielded(self) -> contextlib.AbstractContextManager[None]:
+        """`own_settings`, at no cost where they are in force already."""
+        return _NOTHING if self._has_own_settings() else self.own_settings()
+
     def _run(self, plan: Plan, together: list[Call]) -> Any:
         program = self._programs.get(plan) or program_for(self._structure, plan)
-        with _NOTHING if self._has_own_settings() else self.own_settings():
+        with self.shielded():
             changed, result = program(self._leaves, together, self.packer.word)
         self._programs[plan] = program
         if isinstance(changed, Buffer):

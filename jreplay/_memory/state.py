@@ -47,6 +47,7 @@ class State:
     offload: Any = None
     _frames_in_write = 5
     """How far a warning's source, the user's call of `add`, is from `_follow`."""
+    _frames_in_resize = 3
 
     def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
         self._device, self._streams = device, math.prod(buffer.streams)
@@ -261,7 +262,7 @@ class State:
         slots = buffer.capacity if capacity is None else check_capacity(capacity, shape, self.view)
         deal = resizing.plan_deal(buffer, shape, slots)
         if deal is not None and deal.warning:
-            warnings.warn(deal.warning, stacklevel=3)
+            warnings.warn(deal.warning, stacklevel=self._frames_in_resize)
         if capacity is None:  # Planned with room for all in any one stream, it needs less.
             needed = self.stage.config.slots if deal is None else int(deal.slots.max())
             slots = max(needed, buffer.capacity // math.prod(shape), self.view._least_slots())

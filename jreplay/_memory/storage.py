@@ -28,6 +28,9 @@ class Storage:
     def pools(self, row_bytes: list[int], capacity: int) -> list[Pool]:
         raise NotImplementedError
 
+    def check_room(self, row_bytes: int, capacity: int, held: int = 0) -> None:
+        """Refuses a capacity that is sure not to fit. The pools have `held` bytes already."""
+
     def describe(self, nbytes: int) -> str:
         raise NotImplementedError
 
@@ -82,7 +85,11 @@ class Directory(Storage):
 
     def pools(self, row_bytes: list[int], capacity: int) -> list[Pool]:
         _remove_rows(self._root)  # A killed process leaves its own behind.
-        needed, free = sum(row_bytes) * capacity, shutil.disk_usage(self._root).free
+        self.check_room(sum(row_bytes), capacity)
+        return [FilePool(n, self._root / f"jreplay-{i}.rows") for i, n in enumerate(row_bytes)]
+
+    def check_room(self, row_bytes: int, capacity: int, held: int = 0) -> None:
+        needed, free = row_bytes * capacity, shutil.disk_usage(self._root).free + held
         if needed > free:
             raise OSError(
                 errno.ENOSPC,
@@ -90,7 +97,6 @@ class Directory(Storage):
                 f"{self._root}, which has {format_bytes(free)} free. Lower the capacity, free some "
                 "space, or use compress=True instead.",
             )
-        return [FilePool(n, self._root / f"jreplay-{i}.rows") for i, n in enumerate(row_bytes)]
 
     def describe(self, nbytes: int) -> str:
         return f"{format_bytes(nbytes)} in {self._root}"

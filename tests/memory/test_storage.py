@@ -12,6 +12,7 @@ import pytest
 
 import jreplay
 from jreplay import Memory
+from jreplay._compat import versions
 from jreplay._memory import pools
 
 SIDE, STREAMS = 32, 2
@@ -158,6 +159,24 @@ def test_a_capacity_that_the_disk_cannot_hold_is_refused_at_once(tmp_path):
     with pytest.raises(OSError, match=r"capacity of 1,048,576 needs .* free"):
         Memory(2**20, example=example, directory=tmp_path)
     assert not os.listdir(tmp_path)
+
+
+def test_so_is_a_resize_to_such_a_capacity(tmp_path, monkeypatch):
+    memory = Memory(4, example=np.ones(16, np.float32), directory=tmp_path)
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    for streams in (None, 2):
+        with pytest.raises(OSError, match="capacity of 8 needs"):
+            memory.resize(8, streams=streams)
+    assert memory.space() == 4
+
+
+def test_64_bit_leaves_stay_whole_outside_the_context_that_made_them(tmp_path):
+    row = np.arange(16) / 3
+    with versions.enable_x64():
+        memory = Memory(4, directory=tmp_path)
+        memory.add(row)
+    assert_same(memory.sample(1).data, row[None])
 
 
 def test_a_folder_serves_one_memory_at_a_time(tmp_path):
