@@ -6,6 +6,7 @@ eviction rule knows of the pools. A row is freed when a sweep finds that no slot
 
 import dataclasses
 import functools
+import inspect
 import math
 import warnings
 from typing import Any
@@ -41,6 +42,14 @@ def _row_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize if is_plain(field.dtype) else 0
 
 
+def _frames_to_user() -> int:
+    """Returns the `stacklevel` of the nearest caller outside this package."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith("jreplay."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def _saved_leaves(schema: Schema, view: View) -> dict[str, int]:
     """Returns the leaves that views only move about, by their names in a checkpoint."""
     tree = schema.structure.unflatten(range(len(schema.fields)))
@@ -68,7 +77,7 @@ class Offload:
             warnings.warn(
                 f"{storage.option} has no effect: it applies to leaves of {storage.least_bytes} "
                 "bytes or more, and the item has none.",
-                stacklevel=2,
+                stacklevel=_frames_to_user(),
             )
         self._names, self._fields = tuple(large), [schema.fields[leaf] for leaf in large.values()]
         self.pools = storage.pools(list(map(_row_bytes, self._fields)), config.capacity)

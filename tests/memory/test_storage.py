@@ -219,7 +219,8 @@ def test_options_that_cannot_work_are_refused(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             Memory(4, **options)
-    with pytest.warns(UserWarning, match="compress has no effect"):
+    with pytest.warns(UserWarning, match="compress has no effect") as caught:
         memory = Memory(4, example=0, compress=True)
+    assert caught[0].filename == __file__
     memory.add(7)
     assert memory.contents().tolist() == [7]
