@@ -5,7 +5,6 @@ Row 0 is zeros, so the zeros that a view pads with stay zeros. The caller holds 
 
 import mmap
 import os
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -49,13 +48,16 @@ class Pool:
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """Returns `uint8[K, row_bytes]`."""
         rows = _aligned(len(numbers) * self.row_bytes).reshape(len(numbers), self.row_bytes)
-        # Once the main thread has ended, an executor takes no more work.
-        threads = _THREADS if threading.main_thread().is_alive() else 1
-        threads = max(min(threads, rows.nbytes // _BYTES_PER_THREAD), 1)
+        threads = max(min(_THREADS, rows.nbytes // _BYTES_PER_THREAD), 1)
         cuts = [len(rows) * thread // threads for thread in range(threads + 1)]
         own, *others = [(i, numbers[a:b], rows[a:b]) for i, (a, b) in enumerate(pairwise(cuts))]
-        futures = [_executor.submit(self._read, *part) for part in others]
+        futures = []
         try:
+            for part in others:
+                try:
+                    futures.append(_executor.submit(self._read, *part))
+                except RuntimeError:  # Once the main thread has ended, it takes no more work.
+                    self._read(*part)
             self._read(*own)
         finally:
             for future in futures:
@@ -164,9 +166,15 @@ class CompressedPool(Pool):
         if self._encoder is None or not len(numbers):
             out.fill(0)
             return
-        # This decodes all rows without the interpreter's lock, which threads would fight over.
-        rows = [self._rows[number] for number in numbers.tolist()]
-        decoded = self._decoders[thread].multi_decompress_to_buffer(rows)
+        import zstandard
+
+        rows, decoder = [self._rows[number] for number in numbers.tolist()], self._decoders[thread]
+        # One call for all rows keeps threads from fighting over the interpreter's lock. Builds
+        # against a system's own Zstandard lack it.
+        if "multi_decompress_to_buffer" in zstandard.backend_features:
+            decoded = decoder.multi_decompress_to_buffer(rows)
+        else:
+            decoded = list(map(decoder.decompress, rows))
         target, size = out.reshape(-1).data, self.row_bytes
         for i in range(len(rows)):
             target[i * size : (i + 1) * size] = decoded[i]

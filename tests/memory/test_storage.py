@@ -123,7 +123,8 @@ def test_a_reservoir_and_new_streams(storage, rng):
     assert_same(other.contents(), plain.contents())
 
 
-def test_compression_keeps_little_more_than_what_differs(rng):
+def test_compression_keeps_little_more_than_what_differs(rng, monkeypatch):
+    monkeypatch.setattr("zstandard.backend_features", set())  # As in a distribution's build.
     frames = np.repeat(rng.integers(256, size=(1, 4096), dtype=np.uint8), 64, axis=0)
     frames[:, 0] = np.arange(64)
     memory = Memory(64, compress=True)
