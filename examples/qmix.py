@@ -175,6 +175,7 @@ def plot(steps, curves, random):
             axes.fill_between(steps, values.min(axis=1), values.max(axis=1), alpha=0.25)
         axes.axhline(random[:, i].mean(), color="gray", linestyle="--", label="random")
         axes.set(xlabel="environment steps", ylabel=("greedy return", "share of battles won")[i])
+        axes.ticklabel_format(axis="x", scilimits=(0, 0))
         axes.legend()
     return figure
 

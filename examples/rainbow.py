@@ -200,6 +200,7 @@ def plot(results):
             axes.plot(steps, curves.mean(axis=0), label=agent)
             axes.fill_between(steps, curves.min(axis=0), curves.max(axis=0), alpha=0.25)
         axes.set(title=game, xlabel="environment steps", ylabel="return while training")
+        axes.ticklabel_format(axis="x", scilimits=(0, 0))
         axes.legend()
     return figure
 
