@@ -11,6 +11,8 @@ import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
 from jreplay._core.buffer import Buffer
+from jreplay._core.running import change
+from jreplay._core.shard import Shard
 from jreplay._kernels import NOWHERE, iota, put
 from jreplay._stores.table import Table
 from jreplay._stores.trajectories import Trajectories
@@ -56,11 +58,17 @@ def all_rows(buffer: Buffer) -> PyTree:
 @functools.partial(jax.jit, static_argnums=1)
 def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
     """Gives today's default priority to the incomplete windows that so many steps can complete."""
-    shard, store = buffer._shard, _store_of(buffer)
-    if shard.priority is None or not isinstance(store, Trajectories) or store.length == 1:
+    store = _store_of(buffer)
+    if buffer._shard.priority is None or not isinstance(store, Trajectories) or store.length == 1:
         return buffer
     most = -(-min(steps, store.length - 1) // store.stride)
-    offset, position = store.ring.band(store.ring.ready, most)
-    position = jnp.where(offset < store.ring.held[None], position, NOWHERE)
-    priority = put(shard.priority, position, jnp.full(position.shape, shard.max_priority))
-    return buffer.replace(_shard=shard.replace(priority=priority))
+
+    def renew(shard: Shard) -> Shard:
+        assert shard.priority is not None
+        ring = shard.store.ring
+        offset, position = ring.band(ring.ready, most)
+        position = jnp.where(offset < ring.held[None], position, NOWHERE)
+        default = jnp.full(position.shape, shard.max_priority)
+        return shard.replace(priority=put(shard.priority, position, default))
+
+    return change(buffer, renew, None)

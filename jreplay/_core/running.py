@@ -10,7 +10,7 @@ from jreplay._base.records import Batch
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import SHARD, Split
 from jreplay._core.shard import Shard
-from jreplay._kernels import in_branch
+from jreplay._kernels import after
 
 
 def ask(buffer: Buffer, method: Callable[..., Any], result: PyTree, *args: Any) -> Any:
@@ -23,9 +23,16 @@ def change(buffer: Buffer, method: Callable[..., Shard], split: Split, *args: An
     """Calls a method that writes to each shard in place, with arguments divided along one axis."""
 
     def ordered(shard: Shard, *args: Any) -> Shard:
-        return in_branch(lambda shard: method(shard, *args), shard)
+        # Every write finds its positions from these counters, so it waits for what they wait for.
+        counters = shard.store.stream_arrays()
+        late = after(counters, (shard, args))
+        shard = method(shard.replace(store=shard.store.with_stream_arrays(late)), *args)
+        # Counters that the method left alone go back, so that one that does nothing costs nothing.
+        now = shard.store.stream_arrays()
+        now |= {name: counters[name] for name in now if now[name] is late[name]}
+        return shard.replace(store=shard.store.with_stream_arrays(now))
 
-    # A branch must not change the state's type.
+    # A branch must not change the counters' type.
     is_ordered = buffer._config.layout.is_for_host and keeps_its_type(buffer._shard, args)
     return _replace(buffer, ordered if is_ordered else method, split, *args)
 

@@ -23,6 +23,7 @@ from jreplay._kernels import (
     materialize,
     only_last,
     put,
+    put_before_reading,
     running_max,
     take,
 )
@@ -142,7 +143,7 @@ class Shard(Saved):
             priority = jnp.full(mask.shape, self.max_priority if initial is None else initial)
         else:
             shard, priority = shard._accept(written, jnp.abs(priority), initial)
-        stored = put(self.priority, written.position, priority)
+        stored = put_before_reading(self.priority, written.position, priority)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
             return shard._caught_up(self.store.ring, written.touched, len(mask))

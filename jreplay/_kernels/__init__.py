@@ -24,7 +24,7 @@ from jreplay._kernels.indexing import (
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
-from jreplay._kernels.sequencing import finished, in_branch
+from jreplay._kernels.sequencing import after, finished, put_before_reading
 from jreplay._kernels.shuffle import shuffle_prefix
 from jreplay._kernels.tree import SegmentTree, mass_of
 
@@ -34,13 +34,13 @@ __all__ = [
     "Layout",
     "Order",
     "SegmentTree",
+    "after",
     "count",
     "fetch",
     "fetch_windows",
     "find_bin",
     "finished",
     "first_true",
-    "in_branch",
     "in_chunks",
     "in_halves",
     "iota",
@@ -49,6 +49,7 @@ __all__ = [
     "only_last",
     "put",
     "put_all",
+    "put_before_reading",
     "running_max",
     "running_sum",
     "shuffle_prefix",

@@ -19,6 +19,7 @@ from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
 from jreplay._kernels.cpu import fetch, materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
+from jreplay._kernels.sequencing import put_before_reading
 from jreplay._kernels.tree import JITTER, SegmentTree, shares
 
 _ARITY = 4
@@ -91,7 +92,7 @@ class Tree(SegmentTree):
         return lax.min if self.least else lax.add
 
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
-        tree = self.replace(leaves=put(self.leaves, leaf, value))
+        tree = self.replace(leaves=put_before_reading(self.leaves, leaf, value))
         if len(leaf) * _BLOCK >= len(self.leaves):  # Cheaper to visit every node once.
             return tree.replace(nodes=tree._all_nodes())
         block = jnp.where(leaf == NOWHERE, 0, leaf >> _BLOCK_BITS)

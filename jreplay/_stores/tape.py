@@ -27,6 +27,7 @@ from jreplay._kernels import (
     materialize,
     put,
     put_all,
+    put_before_reading,
     running_max,
     running_sum,
     store_together,
@@ -235,13 +236,14 @@ class Tape(Store):
         )
         admitted = mask & (lax.rem(time, jnp.int32(self.extent.stride)) == 0)
         ring, position = self.ring.push(admitted)
+        now = self.clock[None] + (added - 1).astype(jnp.uint32)
         tape = self.replace(
             ring=ring,
             obs=self.obs.write((here, items.obs), (ahead, items.next_obs)),
             reward=self.reward.write((here, items.reward), (ahead, None)),
             other=self.other.write((here, (items.action, items.extras)), (ahead, None)),
             marks=put_all(self.marks, [(here, marks), (ahead, jnp.zeros_like(marks))]),
-            anchor=put(self.anchor, position, self.clock[None] + (added - 1).astype(jnp.uint32)),
+            anchor=put_before_reading(self.anchor, position, now),
             clock=self.clock + total.astype(jnp.uint32),
             head=lax.rem(self.head + total, jnp.int32(rows)),
             stored=jnp.minimum(self.stored + total, rows),

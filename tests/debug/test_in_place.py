@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay._core.buffer import state_of
+from tests.helpers import loops
 from tests.helpers.devices import cpus, over
 from tests.helpers.networks import nnx
 
@@ -162,6 +163,21 @@ def test_sample_then_add_is_accused_only_where_it_copies():
             jreplay.assert_in_place(step, *args)
         else:
             assert f"{CAPACITY * 65 / 1e6:.1f} MB of it is copied" in accusation(step, *args)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="Older compilers copy despite it")
+@pytest.mark.parametrize(
+    ("view", "sampler"),
+    [(jreplay.Items(), jreplay.Uniform()), (jreplay.Transitions(n=3), jreplay.Prioritized())],
+    ids=str,
+)
+def test_region_analysis_lets_a_loop_sample_before_it_adds(view, sampler):
+    def step(buffer, w, key):
+        batch = jreplay.sample(buffer, key, BATCH)
+        return jreplay.add(buffer, loops.env_step(w, 1)), batch
+
+    buffer = jax.eval_shape(lambda: loops.native(view, sampler)(CAPACITY))
+    jreplay.assert_in_place(donating(scanned(step), compiler_options=REGIONS), buffer, 0.5, KEY)
 
 
 def test_a_read_of_the_old_buffer():

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jreplay
-from tests.helpers.loops import LOOPS
+from tests.helpers.loops import LOOPS, env_step, native
 from tests.helpers.versions import shard_map_of_loops
 
 # Each of these would copy for a reason of its own. The others vary them.
@@ -20,6 +20,14 @@ def test_a_loop_runs_in_place(name):
     make, run = LOOPS[name]
     buffer = jax.eval_shape(lambda: make(2**16))
     jreplay.assert_in_place(jax.jit(run, donate_argnums=0), buffer, 0.5, jax.random.key(0))
+
+
+def test_counters_that_seeds_share_stay_shared_after_an_add():
+    def size_after_add(w):
+        buffer = native(jreplay.Items())(64)
+        return jreplay.size(jreplay.add(buffer, env_step(w, 1)))
+
+    assert jax.vmap(size_after_add, out_axes=None)(np.arange(3.0)) == 8
 
 
 def two_adds(buffer, item):
