@@ -28,6 +28,8 @@ extend or update.
 jax.jit(..., compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}) can \
 also remove this copy.
 - Two samples and then an update for each. Join the batches, and update once.
+- Learning in the false branch of lax.cond, before JAX 0.12.2. Negate the condition, so that \
+learning is the true branch.
 - Two writes in a row inside shard_map, before JAX 0.12.2. Give each device its own buffer, or \
 join adds into one extend and do not unroll the loop.
 - The old buffer is used after a write, or the result has other axes or another sharding. \

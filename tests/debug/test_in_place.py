@@ -201,6 +201,16 @@ def test_a_write_in_cond_under_vmap_and_its_remedy():
     jreplay.assert_in_place(donating(jax.vmap(masked)), *args)
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="Newer compilers make no copy")
+def test_learning_in_the_false_branch_gets_its_remedy():
+    def step(buffer, w, key):
+        buffer = jreplay.add(buffer, loops.env_step(w, 1))
+        return lax.cond(jreplay.size(buffer) <= 16, loops.skip, loops.learn, buffer, w, key)
+
+    buffer = jax.eval_shape(lambda: loops.LOOPS["learning_under_cond"][0](CAPACITY))
+    assert "Negate the condition" in accusation(donating(scanned(step)), buffer, 0.5, KEY)
+
+
 def test_a_copy_deep_in_loops_and_branches():
     def step(buffer, turns):
         def inner(_, carry):
