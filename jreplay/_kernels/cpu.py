@@ -54,11 +54,11 @@ def _take_alone(array: jax.Array, index: jax.Array) -> jax.Array:
 
 def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
     """A tight loop over each row's first element waits for many cache misses at once."""
-    axes = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    axes = lax.GatherDimensionNumbers((), (0, 1), (0,))
     first = lax.gather(array, index[:, None], axes, (1, 1), mode="clip")
-    rows = take(array, index)
-    is_first = lax.broadcasted_iota(jnp.int32, rows.shape, 1) == 0
-    return jnp.where(is_first, first, rows)
+    touched = lax.optimization_barrier(first == jnp.zeros_like(first))
+    # This is the same index, but XLA cannot tell, so it keeps the first read and does it first.
+    return _take_alone(array, jnp.minimum(index, jnp.maximum(touched, index)))
 
 
 def fetch_windows(array: jax.Array, index: jax.Array) -> jax.Array:

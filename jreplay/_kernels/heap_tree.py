@@ -28,6 +28,8 @@ _BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
 # The target gets new random bits every five levels, which are ten binary branches.
 _LEVELS_PER_STAGE = 5
+# With fewer paths, a kernel for each top level would add compile time and gain nothing.
+_MANY_PATHS = 128
 
 
 def _first_node(level: int) -> int:
@@ -110,14 +112,29 @@ class Tree(SegmentTree):
     def _nodes_above(self, block: jax.Array) -> jax.Array:
         firsts = jnp.array([_first_node(d) for d in reversed(range(self.depth))], jnp.int32)
 
-        def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
-            parent = take(firsts, turn) + (block >> 2 * (turn + 1))
+        def recomputed(nodes: jax.Array, parent: jax.Array) -> jax.Array:
             children = _children(nodes, parent - (_ROOT - 1), _ARITY)
             return put(nodes, parent, _fold(self._combine, children))
 
+        def climb(turn: jax.Array, nodes: jax.Array) -> jax.Array:
+            return recomputed(nodes, take(firsts, turn) + (block >> 2 * (turn + 1)))
+
         masses = _fold(self._combine, _children(self.leaves, block, _BLOCK))
         nodes = put(self.nodes, _first_node(self.depth) + block, masses)
-        return lax.fori_loop(np.int32(0), np.int32(self.depth), climb, nodes)
+        crowded = self._crowded_levels(len(block))
+        nodes = lax.fori_loop(np.int32(0), np.int32(self.depth - crowded), climb, nodes)
+        for level in reversed(range(crowded)):
+            nodes = recomputed(nodes, _first_node(level) + iota(_ARITY**level))
+        return nodes
+
+    def _crowded_levels(self, paths: int) -> int:
+        """How many top levels have no more nodes than paths, and so are cheaper to visit whole.
+
+        The level above the blocks is never among them, because some of its children are not stored.
+        """
+        if paths < _MANY_PATHS:
+            return 0
+        return sum(_ARITY**level <= paths for level in range(self.depth - 1))
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
         share, *spare = shares(key, size, stratified, spare=self.depth // _LEVELS_PER_STAGE)

@@ -49,8 +49,8 @@ def errors_of(data, w):
     return jnp.cos(w * sum(rows))
 
 
-def learn(buffer, w, key):
-    batch = jreplay.sample(buffer, key, BATCH)
+def learn(buffer, w, key, size=BATCH):
+    batch = jreplay.sample(buffer, key, size)
     errors = errors_of(batch.data, w)
     return jreplay.update(buffer, batch.id, errors), w + 1e-3 * jnp.mean(batch.weight * errors)
 
@@ -101,6 +101,13 @@ def unrolled(buffer, w, t, key):
 def learning_under_cond(buffer, w, t, key):
     buffer = jreplay.add(buffer, env_step(w, t))
     return lax.cond(jreplay.size(buffer) > 16, learn, skip, buffer, w, key)
+
+
+@loop(unroll=2)
+def large_batches_under_cond(buffer, w, t, key):
+    """So many updates at once climb a CPU's tree in another way."""
+    buffer, learn_more = jreplay.add(buffer, env_step(w, t)), functools.partial(learn, size=256)
+    return lax.cond(jreplay.size(buffer) > 16, learn_more, skip, buffer, w, key)
 
 
 @loop()

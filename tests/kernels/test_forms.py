@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 from jreplay._compat import versions
-from jreplay._kernels import NOWHERE, fetch_windows, find_bin, platforms, put_all, shuffle_prefix
+from jreplay._kernels import (
+    NOWHERE,
+    fetch,
+    fetch_windows,
+    find_bin,
+    platforms,
+    put_all,
+    shuffle_prefix,
+)
 
 pytestmark = pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
 
@@ -34,6 +42,15 @@ def test_shuffle_prefix_is_a_fisher_yates_shuffle(layout, size):
             expected.append(moved.get(target, target))
             moved[target] = moved.get(turn, turn)
         assert shuffle(list(words), np.int32(bound)).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, bool])
+def test_fetch(layout, dtype, rng, monkeypatch):
+    monkeypatch.setattr(versions, "CPU_FUSES_LOOPS", True)
+    array = rng.choice([0, 1, 2.5, np.nan], (50, 32)).astype(dtype)
+    index = np.append(np.arange(50), [NOWHERE, 0, 0]).astype(np.int32)
+    rows = jax.jit(lambda *args: fetch(*args))(array, index)
+    np.testing.assert_array_equal(rows, array.take(index, axis=0, mode="clip"))
 
 
 @pytest.mark.parametrize("row_shape", [(), (3,)])

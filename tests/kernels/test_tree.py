@@ -117,6 +117,22 @@ def test_the_minimum_follows_single_changes(kind, leaves):
         assert tree.root == values.min()
 
 
+@pytest.mark.parametrize(
+    ("leaves", "paths", "least"), [(4100, 256, False), (70_000, 128, True), (70_000, 1500, False)]
+)
+def test_many_changes_at_once_leave_the_tree_that_a_rebuild_gives(leaves, paths, least, rng):
+    """The heap visits its top levels whole then. At 4,100 leaves, most of it is padding."""
+    tree, change = Layout.CPU.tree(leaves, least=least), jax.jit(lambda tree, *x: tree.set(*x))
+    empty, values = tree, np.full(leaves, np.inf if least else 0, np.float32)
+    for _ in range(5):
+        leaf = np.append(rng.integers(leaves, size=paths - 2), [leaves - 1, NOWHERE])
+        values[leaf[:-1]] = rng.random(paths - 1)
+        tree = change(tree, leaf.astype(np.int32), values.take(leaf, mode="clip"))
+        exact = values.min() if least else values.sum(dtype=np.float64)
+        np.testing.assert_allclose(tree.root, exact, rtol=1e-6)
+    jax.tree.map(np.testing.assert_array_equal, tree, change(empty, iota(leaves), values))
+
+
 @pytest.mark.parametrize("sampler", [jreplay.Prioritized(alpha=0.5), jreplay.Ranked(alpha=1.0)])
 def test_masses_do_not_depend_on_whether_alpha_was_a_constant(layout, sampler):
     priority = np.random.default_rng(0).random(40_000, np.float32)
