@@ -20,14 +20,16 @@ collect_ignore = ["tests/data"]
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-# Most of the suite's time is compilation. These flags make machine code cheaper to generate, and
+# Most of the suite's time is compilation. These settings make machine code cheaper to generate, and
 # leave alone XLA's passes that decide what is copied. Set XLA_FLAGS, even to nothing, to drop them.
 QUICK_CODE_GENERATION = (
-    "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE_GENERATION))
+if "XLA_FLAGS" not in os.environ:
+    # The variables reach the workers and subprocesses too.
+    os.environ.update(XLA_FLAGS=" ".join(QUICK_CODE_GENERATION), JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    jax.config.update("jax_disable_most_optimizations", True)
 # Source locations in compiled programs serve only a profiler, and they slow lowering.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # Workers and subprocesses share one GPU, so none of them may reserve most of its memory.
@@ -69,6 +71,15 @@ def rng(request):
     from tests.helpers.seeded import rng_named
 
     return rng_named(request.node.name)
+
+
+@pytest.fixture
+def optimized_code():
+    """For training that runs for longer than it compiles."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def rows_of(sample):
 
 def draw(buffer, state, rng):
     """Returns many samples as one."""
-    size = len(rows_of(buffer.sample(state, jax.random.key(0))))
+    size = len(jax.tree.leaves(jax.eval_shape(buffer.sample, state, jax.random.key(0)))[0])
     keys = rng.integers(2**32, size=(-(-DRAWS // size), 2), dtype=np.uint32)
     samples = jax.device_get(jax.vmap(buffer.sample, (None, 0))(state, keys))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), samples)

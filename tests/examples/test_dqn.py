@@ -35,6 +35,7 @@ def test_a_short_run_learns_and_writes_its_results(monkeypatch, tmp_path, capsys
 
 @pytest.mark.long
 @pytest.mark.parametrize("layout", ["gpu"], indirect=True)
+@pytest.mark.usefixtures("optimized_code")
 def test_the_accelerator_layout_solves_cartpole_on_nine_seeds_of_ten(layout, monkeypatch, tmp_path):
     run(monkeypatch, "--seeds", 10, "--out", tmp_path)
     returns = json.loads((tmp_path / "result.json").read_text())["greedy_return"]

@@ -40,6 +40,7 @@ def test_the_torso_is_a_convolution(rng, exact_products):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("optimized_code")
 def test_both_agents_run_and_rainbow_learns_breakout(tmp_path):
     rainbow.main(["--agent", "dqn", "--steps", "64", "--seeds", "2", "--out", str(tmp_path)])
     assert json.loads((tmp_path / "result.json").read_text())["seeds"] == [0, 1]

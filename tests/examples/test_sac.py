@@ -14,6 +14,7 @@ from examples import sac
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.usefixtures("optimized_code")
 def test_sac_does_better_than_its_dataset(tmp_path):
     sac.main(["--out", str(tmp_path)])
     result = json.loads((tmp_path / "result.json").read_text())
