@@ -57,8 +57,9 @@ def _touch_and_take(array: jax.Array, index: jax.Array) -> jax.Array:
     axes = lax.GatherDimensionNumbers((), (0, 1), (0,))
     first = lax.gather(array, index[:, None], axes, (1, 1), mode="clip")
     touched = lax.optimization_barrier(first == jnp.zeros_like(first))
-    # This is the same index, but XLA cannot tell, so it keeps the first read and does it first.
-    return _take_alone(array, jnp.minimum(index, jnp.maximum(touched, index)))
+    # min(i, max(x, i)) is i for any x. XLA does not know that, so it keeps the loop above and runs
+    # it before the rows are read. The barrier keeps the two from being fused.
+    return _take_alone(array, jnp.minimum(index, jnp.maximum(touched.astype(index.dtype), index)))
 
 
 def fetch_windows(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jreplay._kernels import (
     put_all,
     shuffle_prefix,
 )
+from tests.helpers.setups import strict
 
 pytestmark = pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
 
@@ -49,7 +50,8 @@ def test_fetch(layout, dtype, rng, monkeypatch):
     monkeypatch.setattr(versions, "CPU_FUSES_LOOPS", True)
     array = rng.choice([0, 1, 2.5, np.nan], (50, 32)).astype(dtype)
     index = np.append(np.arange(50), [NOWHERE, 0, 0]).astype(np.int32)
-    rows = jax.jit(lambda *args: fetch(*args))(array, index)
+    with strict(x64=False):
+        rows = jax.jit(lambda *args: fetch(*args))(array, index)
     np.testing.assert_array_equal(rows, array.take(index, axis=0, mode="clip"))
 
 
