@@ -27,7 +27,7 @@ QUICK_CODE_GENERATION = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
 if "XLA_FLAGS" not in os.environ:
-    # The variables reach the workers and subprocesses too.
+    # The environment is for workers and subprocesses. This process has imported JAX already.
     os.environ.update(XLA_FLAGS=" ".join(QUICK_CODE_GENERATION), JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     jax.config.update("jax_disable_most_optimizations", True)
 # Source locations in compiled programs serve only a profiler, and they slow lowering.
@@ -75,7 +75,7 @@ def rng(request):
 
 @pytest.fixture
 def optimized_code():
-    """For training that runs for longer than it compiles."""
+    """Turns optimization back on, for training that runs for longer than it compiles."""
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     yield

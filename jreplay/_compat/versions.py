@@ -22,6 +22,9 @@ CPU_FUSES_LOOPS = _JAX >= (0, 12)
 """Measured on JAX 0.12 against 0.10: XLA:CPU compiles a small loop into one kernel that hands no
 work to other threads, but its gathers of rows wait for one cache miss at a time."""
 
+TRANSPOSES_STACKS = _JAX < (0, 10)
+"""Whether XLA:CPU transposes a whole array to use indices that the members of a `vmap` share."""
+
 CPU_ORDERS_WRITES = _JAX >= (0, 12, 2)
 """Whether XLA:CPU can by itself put a write to an array after the reads that do not feed it."""
 

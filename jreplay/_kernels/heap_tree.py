@@ -28,7 +28,8 @@ _BLOCK = 1 << _BLOCK_BITS
 _ROOT = _ARITY - 1
 # The target gets new random bits every five levels, which are ten binary branches.
 _LEVELS_PER_STAGE = 5
-# With fewer paths, a kernel for each top level would add compile time and gain nothing.
+# Each changed leaf has a path to the root. With fewer paths than this, a kernel for each top level
+# adds compile time and makes a cycle no faster.
 _MANY_PATHS = 128
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._compat import versions
 from jreplay._kernels.platforms import by_platform
 
 NOWHERE = np.int32(2**31 - 1)
@@ -24,6 +25,10 @@ def _column(index: jax.Array, array: jax.Array) -> jax.Array:
     whole array is copied.
     """
     index = index.reshape(-1, 1)
+    if versions.TRANSPOSES_STACKS and len(array) > _SHORT and array.size:
+        # XLA removes this zero, but `vmap` has by then given each member its own indices.
+        corner = lax.slice(array, (0,) * array.ndim, (1,) * array.ndim).reshape(())
+        index += 0 * (corner == jnp.zeros_like(corner)).astype(index.dtype)
     if len(index) == 1 and len(array) > _SHORT:
         return jnp.where(iota(2)[:, None] == 0, index, NOWHERE)
     return index

@@ -1,5 +1,7 @@
 """Ordinary training loops change their buffers in place."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,13 @@ from tests.helpers.loops import LOOPS, env_step, native
 from tests.helpers.versions import shard_map_of_loops
 
 # Each of these would copy for a reason of its own. The others vary them.
-QUICK = ("two_adds", "learning_under_cond", "learn_then_add", "four_bit_integers")
+QUICK = (
+    "two_adds",
+    "learning_under_cond",
+    "learn_then_add",
+    "four_bit_integers",
+    "seeds_with_large_batches",
+)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +36,18 @@ def test_counters_that_seeds_share_stay_shared_after_an_add():
         return jreplay.size(jreplay.add(buffer, env_step(w, 1)))
 
     assert jax.vmap(size_after_add, out_axes=None)(np.arange(3.0)) == 8
+
+
+def test_seeds_that_share_their_counters_need_no_second_buffer(cpu_by_default):
+    """A buffer that is made inside `vmap` is a temporary, which `assert_in_place` cannot follow."""
+    make = functools.partial(native(jreplay.Items()), 2**16)
+
+    def train(w):
+        return LOOPS["plain"][1](make(), w, jax.random.key(0))[1]
+
+    program = jax.jit(jax.vmap(train)).lower(np.ones(2, np.float32)).compile()
+    one = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(make)))
+    assert program.memory_analysis().temp_size_in_bytes < 1.1 * 2 * one
 
 
 def two_adds(buffer, item):

@@ -105,7 +105,7 @@ def learning_under_cond(buffer, w, t, key):
 
 @loop(unroll=2)
 def large_batches_under_cond(buffer, w, t, key):
-    """So many updates at once climb a CPU's tree in another way."""
+    """So many updates at once make a CPU's tree recompute its top levels whole."""
     buffer, learn_more = jreplay.add(buffer, env_step(w, t)), functools.partial(learn, size=256)
     return lax.cond(jreplay.size(buffer) > 16, learn_more, skip, buffer, w, key)
 
@@ -230,6 +230,12 @@ def items_with_two_adds_and_three_trees(buffer, w, t, key):
 @loop(seeds=2)
 def seeds_with_two_adds(buffer, w, t, key):
     return two_adds(buffer, w, t, key)
+
+
+@loop(lambda capacity: native()(4 * capacity), seeds=2)
+def seeds_with_large_batches(buffer, w, t, key):
+    """In a smaller buffer, the tree's nodes would be too few for a copy of them to count."""
+    return learn(jreplay.add(buffer, env_step(w, t)), w, key, size=256)
 
 
 @loop(seeds=2)
