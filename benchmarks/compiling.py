@@ -79,9 +79,26 @@ def cost_of(platform, jitted, args):
 def count_one_turn(text):
     """Returns the launches and waits in the body of a GPU program's one outermost loop."""
     program = hlo.parse(text)
+    return {"launches": 0, "waits": 0} | _count(program, _loop_body(program))
+
+
+def count_rewritten(text, least):
+    """Returns how many arrays of at least so many elements the kernels of one turn write whole."""
+    program = hlo.parse(text)
+
+    def writes_whole(step):
+        bodies = [program.computations[name].instructions for name in step.called("calls")]
+        is_scatter = any(inner.opcode == "scatter" for body in bodies for inner in body.values())
+        return not is_scatter and not _NO_LAUNCH.fullmatch(step.opcode)
+
+    steps = filter(writes_whole, program.computations[_loop_body(program)].instructions.values())
+    return sum(shape.elements >= least for step in steps for shape in step.results.values())
+
+
+def _loop_body(program):
     steps = program.computations[program.entry].instructions.values()
     (loop,) = (step for step in steps if step.opcode == "while")
-    return {"launches": 0, "waits": 0} | _count(program, *loop.called("body"))
+    return loop.called("body")[0]
 
 
 def _count(program, name):

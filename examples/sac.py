@@ -133,8 +133,7 @@ def learn(agent, minibatch):
 
 def draw(buffers, key):
     """Returns minibatches `[UPDATES, BATCH]`. Half of each is offline, and half online."""
-    batch = jreplay.sample_mixed(buffers, key, [UPDATES * BATCH // 2] * 2)
-    return jax.tree.map(lambda x: x.reshape(UPDATES, BATCH, *x.shape[1:]), batch)
+    return jreplay.sample_mixed(buffers, key, (BATCH // 2, BATCH // 2), batches=UPDATES)
 
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=0)

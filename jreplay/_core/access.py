@@ -52,7 +52,7 @@ def _entries(buffer: Buffer, id: jax.Array | None) -> Entries:
     buffer._config.check_whole("id", id)
 
     def local(shard: Shard, id: jax.Array) -> Entries:
-        return _unflattened(shard.entries(id.reshape(-1, 2)), 0, id.shape[:-1])
+        return _unflattened(0, shard.entries(id.reshape(-1, 2)), id.shape[:-1])
 
     return ask(buffer, local, None, id)
 
@@ -69,8 +69,8 @@ def read(buffer: Buffer, id: ArrayLike, *, key: jax.Array | None = None) -> Batc
     Args:
         buffer: The buffer. If it is sharded, the ids may come in any order, and every device gets
             all rows.
-        id: From `entries` or from a batch, under any leading axes, which take the place of `[B]`.
-            A stale id gives a row of zeros that is not valid.
+        id: From `entries` or from a batch, under any leading axes. Ids `[K, B]` give K batches, as
+            `sample` does. A stale id gives a row of zeros that is not valid.
         key: The PRNG key that draws the goals of `Hindsight`. The other views need none.
 
     Examples:
@@ -93,13 +93,26 @@ def fetch(buffer: Buffer, id: jax.Array, key: jax.Array | None) -> Batch:
     def local(shard: Shard, id: jax.Array, key: jax.Array | None) -> Batch:
         unflattened = functools.partial(_unflattened, lead=id.shape[:-1])
         batch = shard.read(id.reshape(-1, 2), key)
-        return jax.tree.map(lambda axis, x: unflattened(x, axis), batch_splits(buffer), batch)
+        return jax.tree.map(unflattened, batch_splits(buffer), batch)
 
     return ask(buffer, local, None, id, key)
 
 
-def _unflattened(rows: PyTree, axis: int, lead: Shape) -> PyTree:
-    return jax.tree.map(lambda x: x.reshape(x.shape[:axis] + lead + x.shape[axis + 1 :]), rows)
+def _unflattened(axis: int, rows: PyTree, lead: Shape) -> PyTree:
+    """Gives the shape `lead` to the rows along an axis, which is 1 if time comes first."""
+
+    def unflattened(leaf: jax.Array) -> jax.Array:
+        leaf = leaf.reshape(leaf.shape[:axis] + lead + leaf.shape[axis + 1 :])
+        if axis and (time := _time_axis(axis, lead)):
+            return bitwise(lambda x: jnp.moveaxis(x, 0, time), leaf)
+        return leaf
+
+    return jax.tree.map(unflattened, rows)
+
+
+def _time_axis(batch_axis: int, lead: Shape) -> int:
+    """A window's steps follow the axes of the ids. Time-major ones lead each batch: `[K, T, B]`."""
+    return max(len(lead) - batch_axis, 0)
 
 
 def rewrite(
@@ -111,7 +124,7 @@ def rewrite(
 
     Args:
         buffer: The buffer.
-        id: From a batch or from `entries`, under any leading axes, which take the place of `[B]`.
+        id: From a batch or from `entries`, under any leading axes.
         values: Under `Items` and `Windows`, the item, or a nested dict of some of its fields. Under
             the other views, a nested dict of any of `action`, `reward` and `extras`. Leaves are
             `[B, ...]`, or for `Windows` and `Sequences` shaped as they were sampled; padding is
@@ -137,7 +150,8 @@ def check_rewrite(
     """Returns the arguments of `overwrite`, or raises. The mask comes shaped like the leaves."""
     id, schema = check_id(id), config.schema
     rows = id.shape[:-1]
-    lead = view._window + rows if view._batch_axis else rows + view._window
+    time = _time_axis(view._batch_axis, rows)
+    lead = rows[:time] + view._window + rows[time:]
     if mask is not None:
         mask = FLAG.check("mask", as_array("mask", mask))
         if mask.shape not in ((), rows, lead):
@@ -145,9 +159,9 @@ def check_rewrite(
             raise ValueError(
                 f"mask must be one flag or have shape {rows}{each_step}, got {mask.shape}."
             )
-        is_by_row = mask.shape == rows and view._window and not view._batch_axis
+        is_by_row = mask.shape == rows and view._window
         xp = np if isinstance(mask, np.ndarray) else jnp
-        mask = xp.broadcast_to(mask[..., None] if is_by_row else mask, lead)
+        mask = xp.broadcast_to(xp.expand_dims(mask, time) if is_by_row else mask, lead)
     view._check_rewrite(values)
     try:
         leaves = leaves_like(schema.tree(), values, "values", partial=True)
@@ -182,7 +196,8 @@ def overwrite(buffer: Buffer, id: jax.Array, leaves: list[Any], mask: Any) -> Bu
     def flat(leaf: jax.Array) -> jax.Array:
         """Orders the steps row by row, so that the last row wins under `time_major` too."""
         if view._batch_axis:
-            leaf = bitwise(lambda x: jnp.moveaxis(x, 0, axes - 1), leaf)
+            time = _time_axis(view._batch_axis, id.shape[:-1])
+            leaf = bitwise(lambda x: jnp.moveaxis(x, time, axes - 1), leaf)
         return leaf.reshape(math.prod(shape), *leaf.shape[axes:])
 
     def local(shard: Shard, id: jax.Array, leaves: list[Any], mask: Any) -> Shard:

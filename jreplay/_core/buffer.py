@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jreplay._base import checks
+from jreplay._base.meshes import on_one_mesh
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import NODE_TYPES, Node, PyTree, static
 from jreplay._base.schema import Schema, Shape, fields_of
@@ -17,6 +18,7 @@ from jreplay._core.config import (
     SHARD,
     Config,
     check_capacity,
+    check_layout,
     check_sharding,
     check_streams,
     layout_on,
@@ -231,6 +233,7 @@ def init(
     sampler: Sampler = Uniform(),
     when_full: WhenFull = Overwrite(),
     sharding: NamedSharding | None = None,
+    layout: str | None = None,
 ) -> Buffer:
     """Returns an empty buffer.
 
@@ -249,6 +252,8 @@ def init(
         when_full: What a write does to a full stream: `Overwrite`, `Reservoir` or `Reject`.
         sharding: Splits the first stream axis over devices, as in
             `NamedSharding(mesh, PartitionSpec("data"))`.
+        layout: Shapes the arrays as for a `"cpu"`, `"gpu"` or `"tpu"`, in place of the device in
+            use. This makes the target with which Orbax restores a state from such a device.
 
     Examples:
         >>> buffer = jreplay.init(
@@ -265,9 +270,10 @@ def init(
         check_capacity(capacity, shape, view),
         type(when_full).__name__,
         *check_sharding(sharding, shape),
-        layout_on(sharding),
+        layout_on(sharding) if layout is None else check_layout(layout),
     )
-    return _init(config, view, check_sampler(sampler, config.when_full), when_full)
+    settings = view, check_sampler(sampler, config.when_full), when_full
+    return on_one_mesh(_init(config, *settings), source=(example, settings))
 
 
 @functools.partial(jax.jit, static_argnums=0)

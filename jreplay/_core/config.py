@@ -9,6 +9,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jreplay._base import checks
+from jreplay._base.meshes import split_by_compiler
 from jreplay._base.peers import Peers, manual_axes
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
@@ -49,14 +50,13 @@ class Config:
     def spec(self, split: Split) -> PartitionSpec:
         return PartitionSpec() if split is None else PartitionSpec(*[None] * split, self.peers.axes)
 
-    def share(self, name: str, total: int) -> int:
-        """Returns each shard's part of a batch."""
+    def check_divides(self, name: str, total: int) -> None:
+        """Refuses a number of rows that the shards cannot draw in equal parts."""
         if total % self.peers.count:
             raise ValueError(
                 f"{name} must be a multiple of the buffer's {self.peers.count} shards, "
-                f"got {total}: each device works on an equal share."
+                f"got {total}: each device draws an equal share."
             )
-        return total // self.peers.count
 
     def check_whole(self, name: str, values: PyTree) -> None:
         """Refuses traced arrays split along explicit mesh axes, if the buffer is not sharded."""
@@ -75,7 +75,7 @@ class Config:
         `splits` and `results` give a `Split` for each argument and result, or `SHARD` for a state.
         """
         if self.mesh is None:
-            return function(*args)
+            return split_by_compiler(function)(*args)
         if inside := set(self.peers.axes) & set(manual_axes()):
             raise ValueError(
                 f"This buffer is already split along {', '.join(map(repr, sorted(inside)))}, so it "
@@ -116,6 +116,11 @@ def layout_on(sharding: Sharding | None) -> Layout:
     """Returns the layout for these devices, or for the one that new arrays go to."""
     is_abstract = isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)
     return Layout.of(None if sharding is None or is_abstract else next(iter(sharding.device_set)))
+
+
+def check_layout(layout: Any) -> Layout:
+    """Accepts the name of a layout."""
+    return Layout(checks.one_of("layout", layout, *(known.value for known in Layout)))
 
 
 def check_streams(streams: Any) -> Shape:

@@ -27,10 +27,10 @@ def sample_mixed(
     sizes: Sequence[int],
     *,
     beta: ArrayLike | None = None,
+    batches: int | None = None,
 ) -> Batch:
     """Draws `sizes[i]` rows from `buffers[i]`, and interleaves them evenly.
 
-    Cut the batch into K equal slices, where K divides every size, and each holds the same shares.
     The weights correct for the sampler within each buffer, and not for the shares. The rows of an
     empty buffer are not valid.
 
@@ -40,6 +40,7 @@ def sample_mixed(
         key: A typed or legacy PRNG key.
         sizes: The rows from each buffer. Static, and may be 0.
         beta: As in `sample`, for all of them.
+        batches: K, for so many batches on a leading axis, as `sample` gives for `(K, B)`. Static.
 
     Returns:
         A `Batch` of `sum(sizes)` rows. Its `id` is for `update_mixed`, and its `stream` counts
@@ -53,7 +54,8 @@ def sample_mixed(
     configs = [check_buffer(buffer) for buffer in check_several("buffers", buffers)]
     sizes = check_sizes(sizes, configs, [buffer._shard.view for buffer in buffers])
     beta = None if beta is None else checks.real_number("beta", beta)
-    return _sample_mixed(tuple(buffers), checks.random_key("key", key), sizes, beta)
+    key = checks.random_key("key", key)
+    return _sample_mixed(tuple(buffers), key, batch_sizes(sizes, batches), beta)
 
 
 def check_several(name: str, values: Any) -> Sequence[Any]:
@@ -75,7 +77,7 @@ def check_sizes(sizes: Any, configs: list[Config], views: list[View]) -> tuple[i
     if not any(sizes):
         raise ValueError("sizes are all 0. Draw at least one row.")
     for i, (config, view) in enumerate(zip(configs, views, strict=True)):
-        config.share(f"sizes[{i}]", sizes[i])
+        config.check_divides(f"sizes[{i}]", sizes[i])
         if (config.mesh, config.peers) != (configs[0].mesh, configs[0].peers):
             raise ValueError(
                 f"buffers[{i}] is not sharded like buffers[0], so their rows would be on different "
@@ -89,16 +91,19 @@ def check_sizes(sizes: Any, configs: list[Config], views: list[View]) -> tuple[i
     return sizes
 
 
+def batch_sizes(sizes: tuple[int, ...], batches: Any) -> tuple[tuple[int, Any], ...]:
+    """Returns the number and the `batch_size` of each buffer that gives rows."""
+    if batches is not None:
+        batches = checks.whole_number("batches", batches)
+    return tuple((i, (batches, size) if batches else size) for i, size in enumerate(sizes) if size)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _sample_mixed(
-    buffers: tuple[Buffer, ...], key: jax.Array, sizes: tuple[int, ...], beta: Any
+    buffers: tuple[Buffer, ...], key: jax.Array, sizes: tuple[tuple[int, Any], ...], beta: Any
 ) -> Batch:
     keys = jax.random.split(key, len(buffers))
-    batches = {
-        i: verbs.sample(buffers[i], keys[i], size, beta=beta)
-        for i, size in enumerate(sizes)
-        if size
-    }
+    batches = {i: verbs.sample(buffers[i], keys[i], size, beta=beta) for i, size in sizes}
     return interleaved(batches, buffers[0]._config, buffers[0]._shard.view._batch_axis)
 
 
@@ -106,6 +111,8 @@ def _sample_mixed(
 def interleaved(batches: dict[int, Batch], config: Config, data_axis: int) -> Batch:
     """Makes one batch of those that the buffers with these numbers gave."""
     first = min(batches)
+    if batches[first].valid.ndim > 1:
+        return jax.vmap(lambda batches: interleaved(batches, config, data_axis))(batches)
     batches = {
         i: _conformed(batch, i, batches[first], first, data_axis) for i, batch in batches.items()
     }

@@ -13,7 +13,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._core.buffer import Buffer
 from jreplay._core.running import change
 from jreplay._core.shard import Shard
-from jreplay._kernels import NOWHERE, iota, put
+from jreplay._kernels import NOWHERE, iota, put_distinct
 from jreplay._stores.table import Table
 from jreplay._stores.trajectories import Trajectories
 
@@ -69,6 +69,6 @@ def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
         offset, position = ring.band(ring.ready, most)
         position = jnp.where(offset < ring.held[None], position, NOWHERE)
         default = jnp.full(position.shape, shard.max_priority)
-        return shard.replace(priority=put(shard.priority, position, default))
+        return shard.replace(priority=put_distinct(shard.priority, position, default))
 
     return change(buffer, renew, None)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jreplay._base.peers import Peers, mark_varying
@@ -20,10 +19,12 @@ from jreplay._kernels import (
     count,
     in_chunks,
     iota,
+    largest_and_counts,
     materialize,
     only_last,
     put,
     put_before_reading,
+    put_distinct,
     running_max,
     take,
 )
@@ -143,7 +144,7 @@ class Shard(Saved):
             priority = jnp.full(mask.shape, self.max_priority if initial is None else initial)
         else:
             shard, priority = shard._accept(written, jnp.abs(priority), initial)
-        stored = put_before_reading(self.priority, written.position, priority)
+        stored = put_before_reading(self.priority, written.position, priority, put_distinct)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
             return shard._caught_up(self.store.ring, written.touched, len(mask))
@@ -163,9 +164,10 @@ class Shard(Saved):
         return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
+        """Every shard gets all ids `[B]`, and finds its own among them."""
         if self.priority is None or not self.sampler._uses_priorities:
             return self
-        named = id[:, 0] != 0
+        named = self._is_own(id)
         position = self._position_of(id)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
@@ -175,11 +177,12 @@ class Shard(Saved):
         stored = put(
             put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
         )
-        largest, stale, nonfinite = _summary(priority, named & ~fresh, fresh & ~finite)
+        flags = named & ~fresh, fresh & ~finite
+        largest, stale, nonfinite = largest_and_counts(self.max_priority, priority, *flags)
         return self.replace(
             priority=stored,
             index=self.sampler._refresh(self.index, position, stored, None),
-            max_priority=self.peers.max(jnp.maximum(self.max_priority, largest)),
+            max_priority=self.peers.max(largest),
         ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
 
     def sample(
@@ -204,7 +207,7 @@ class Shard(Saved):
         position = self._position_of(id)
         row = jnp.where(mask, self.view._rows(self.store, position), NOWHERE).reshape(-1)
         leaves, misfits = values(row != NOWHERE)
-        named = (self.own(id)[:, 0] != 0) & mask.reshape(len(id), -1).any(axis=1)
+        named = self._is_own(id) & mask.reshape(len(id), -1).any(axis=1)
         shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), leaves))
         return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
 
@@ -244,13 +247,15 @@ class Shard(Saved):
     def _position_of(self, id: jax.Array) -> jax.Array:
         return materialize(self.store.position_of(self._prefix(id), id[:, 1]))
 
-    def own(self, id: jax.Array) -> jax.Array:
-        """Blanks the ids of other shards, so that only one shard counts a stale id.
+    def _is_own(self, id: jax.Array) -> jax.Array:
+        """Flags the ids of this shard, so that only one shard counts a stale id.
 
         An id from before a resize to fewer streams may lie beyond all shards. The last one gets it.
         """
-        prefix, is_last = self._prefix(id)[:, None], self.peers.index() == self.peers.count - 1
-        return jnp.where((prefix >= 0) & (is_last | (prefix < self.store.id_prefixes)), id, 0)
+        if not self.peers.axes:
+            return id[:, 0] != 0
+        prefix, is_last = self._prefix(id), self.peers.index() == self.peers.count - 1
+        return (prefix >= 0) & (is_last | (prefix < self.store.id_prefixes))
 
     def _identify(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The ids and the streams that users see, with zeros for `NOWHERE`."""
@@ -337,13 +342,3 @@ class Shard(Saved):
         initial = self.sampler._initial_priority(self.index, self.peers)
         default = self.max_priority if initial is None else initial
         return Stats(size=self.size(), max_priority=default, **counts)
-
-
-def _summary(priority: jax.Array, *flags: jax.Array) -> tuple[jax.Array, ...]:
-    """The largest priority and the number of each kind of flag, in one pass."""
-
-    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return lax.max(a[0], b[0]), *map(lax.add, a[1:], b[1:])
-
-    rows = (priority, *(flag.astype(jnp.int32) for flag in flags))
-    return lax.reduce(rows, tuple(np.zeros((), row.dtype) for row in rows), join, (0,))

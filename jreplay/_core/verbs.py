@@ -18,6 +18,7 @@ from jreplay._base.schema import (
     FLAG,
     LeadingAxes,
     Read,
+    Shape,
     as_array,
     check_mask,
     check_priority,
@@ -132,7 +133,7 @@ def _local_priority(priority: jax.Array) -> jax.Array:
 def sample(
     buffer: Buffer,
     key: jax.Array,
-    batch_size: int,
+    batch_size: int | tuple[int, int],
     *,
     beta: ArrayLike | None = None,
     n: ArrayLike | None = None,
@@ -143,19 +144,22 @@ def sample(
     Args:
         buffer: The buffer. If it has nothing to draw, no row is `valid` and all weights are 0.
         key: A typed or legacy PRNG key.
-        batch_size: B. Static.
+        batch_size: B, or `(K, B)` for K batches to scan over. Each is as if drawn alone: a fair
+            sample, with weights normalized among its own rows. Static.
         beta: Overrides the sampler's `beta`, so that a schedule can anneal it. May be traced.
         n: Overrides the `n` of `Transitions`, and is at most that. It may be traced, and is then
             clipped to that range. What can be drawn still follows the view's own `n`.
         gamma: Overrides the `gamma` of `Transitions` or `Hindsight`. May be traced.
 
     Returns:
-        A `Batch` with leaves `[B, ...]`.
+        A `Batch` with leaves `[B, ...]`, or K of them stacked as `[K, B, ...]`.
 
     Examples:
         >>> buffer = jreplay.add(jreplay.init(0.0, 100), 7.0)
         >>> print(jreplay.sample(buffer, key, 3).data)
         [7. 7. 7.]
+        >>> jreplay.sample(buffer, key, (20, 3)).weight.shape
+        (20, 3)
     """
     args = check_sample(check_buffer(buffer), buffer._shard.view, batch_size, beta, n, gamma)
     return draw(buffer, checks.random_key("key", key), *args)
@@ -163,21 +167,38 @@ def sample(
 
 def check_sample(
     config: Config, view: View, batch_size: Any, beta: Any, n: Any, gamma: Any
-) -> tuple[int, Any, dict[str, Any]]:
+) -> tuple[Shape, Any, dict[str, Any]]:
     """Returns the last arguments of `draw`, or raises."""
-    size = config.share("batch_size", checks.whole_number("batch_size", batch_size))
+    shape = check_batch_shape(batch_size)
+    config.check_divides("batch_size", shape[-1])
     beta = None if beta is None else checks.real_number("beta", beta)
-    return size, beta, view._check_overrides(n, gamma)
+    return shape, beta, view._check_overrides(n, gamma)
+
+
+def check_batch_shape(batch_size: Any) -> Shape:
+    """Accepts `B` or `(K, B)`."""
+    if not isinstance(batch_size, tuple | list):
+        return (checks.whole_number("batch_size", batch_size),)
+    if len(batch_size) != 2:
+        raise ValueError(f"batch_size must be B, or (K, B) for K batches, got {batch_size!r}.")
+    return tuple(checks.whole_number(f"batch_size[{i}]", n) for i, n in enumerate(batch_size))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def draw(buffer: Buffer, key: jax.Array, size: int, beta: Any, overrides: dict[str, Any]) -> Batch:
+def draw(
+    buffer: Buffer, key: jax.Array, shape: Shape, beta: Any, overrides: dict[str, Any]
+) -> Batch:
     """The compiled part of `sample`."""
+    *batches, size = shape
 
     def local(shard: Shard, key: jax.Array, beta: Any, overrides: dict[str, Any]) -> Batch:
-        return shard.sample(key, size, beta, overrides)
+        def one(key: jax.Array) -> Batch:
+            return shard.sample(key, size // shard.peers.count, beta, overrides)
 
-    return ask(buffer, local, batch_splits(buffer), key, beta, overrides)
+        return jax.vmap(one)(jax.random.split(key, *batches)) if batches else one(key)
+
+    splits = jax.tree.map(lambda axis: len(batches) + axis, batch_splits(buffer))
+    return ask(buffer, local, splits, key, beta, overrides)
 
 
 def update(
@@ -190,8 +211,7 @@ def update(
 
     Args:
         buffer: The buffer.
-        id: `batch.id`, or some rows of it, under any leading axes. With a sharded buffer, keep
-            each row of `[B]` ids in the part of the batch where it came: elsewhere it is stale.
+        id: `batch.id`, or any rows of it, in any order and under any leading axes.
         priority: Raw TD errors, one for each row of `id`: `[B]`.
         mask: `[B]`, or one flag for all rows. Where it is false, nothing changes or is counted.
 
@@ -202,7 +222,8 @@ def update(
         >>> print(jreplay.stats(buffer).max_priority)
         4.0
     """
-    return reprioritize(buffer, *check_update(check_buffer(buffer), id, priority, mask))
+    check_buffer(buffer)
+    return reprioritize(buffer, *check_update(id, priority, mask))
 
 
 def check_id(id: Any, *, is_mixed: bool = False) -> Any:
@@ -220,9 +241,7 @@ def check_id(id: Any, *, is_mixed: bool = False) -> Any:
     raise TypeError(f"id must be batch.id from {source}, or rows of it, got {got}.")
 
 
-def check_update(
-    config: Config, id: Any, priority: Any, mask: Any, read: Read = as_array
-) -> tuple[Any, Any, Any]:
+def check_update(id: Any, priority: Any, mask: Any, read: Read = as_array) -> tuple[Any, Any, Any]:
     """Returns the arguments of `reprioritize`, or raises."""
     id = check_id(id)
     priority = check_priority(read("priority", priority))
@@ -231,8 +250,6 @@ def check_update(
             f"priority must have shape {id.shape[:-1]}, one number for each id, got "
             f"{priority.shape}. Nothing is broadcast: reduce the errors to one per row."
         )
-    if priority.ndim < 2:
-        config.share("The number of ids", priority.size)
     if mask is not None:
         mask = FLAG.check("mask", read("mask", mask))
         if mask.shape not in ((), priority.shape):
@@ -250,14 +267,11 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) 
     buffer._config.check_whole("id or priority", (id, priority))
     if mask is not None:  # No entry has an id of zeros.
         id = id * jnp.expand_dims(mask.astype(bool).astype(id.dtype), range(mask.ndim, id.ndim))
-    # Under several leading axes nothing tells which rows are whose, so every shard sees them all.
-    shared = buffer._config.mesh is not None and priority.ndim > 1
 
     def local(shard: Shard, id: jax.Array, priority: jax.Array) -> Shard:
-        id = id.reshape(-1, 2)
-        return shard.update(shard.own(id) if shared else id, _local_priority(priority).reshape(-1))
+        return shard.update(id.reshape(-1, 2), _local_priority(priority).reshape(-1))
 
-    return change(buffer, local, None if shared else 0, id, priority)
+    return change(buffer, local, None, id, priority)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base.meshes import split_by_compiler
 from jreplay._core.buffer import Buffer, config_of, static_view
 from jreplay._core.rows import marks
 from jreplay._kernels import take
@@ -35,6 +36,7 @@ class _Numbering:
 
 
 @jax.jit
+@split_by_compiler
 def indices_of(buffer: Buffer, id: jax.Array) -> jax.Array:
     """Returns the indices of ids `[B, 2]` that were just drawn."""
     n, at = _Numbering(buffer), marks(buffer)
@@ -46,6 +48,7 @@ def indices_of(buffer: Buffer, id: jax.Array) -> jax.Array:
 
 
 @jax.jit
+@split_by_compiler
 def ids_of(buffer: Buffer, indices: jax.Array) -> jax.Array:
     """Returns the ids `[K, 2]` of indices `[K]`. A stale index gives a stale id."""
     n, at = _Numbering(buffer), marks(buffer)

@@ -69,7 +69,7 @@ BufferSample = TypeVar("BufferSample")
 class TrajectoryBuffer(Generic[Experience, BufferState, BufferSample]):
     """The pure functions of one buffer. `replace` swaps some, for jitted ones for example."""
 
-    init: Callable[[Experience], BufferState]
+    init: Callable[..., BufferState]
     add: Callable[[BufferState, Experience], BufferState]
     sample: Callable[[BufferState, jax.Array], BufferSample]
     can_sample: Callable[[BufferState], jax.Array]
@@ -86,7 +86,7 @@ class PrioritisedTrajectoryBuffer(TrajectoryBuffer[Experience, BufferState, Buff
 class TrajectoryQueue(Generic[Experience]):
     """The pure functions of one queue."""
 
-    init: Callable[[Experience], TrajectoryQueueState[Experience]]
+    init: Callable[..., TrajectoryQueueState[Experience]]
     add: Callable[[TrajectoryQueueState[Experience], Experience], TrajectoryQueueState[Experience]]
     sample: Callable[
         [TrajectoryQueueState[Experience]],

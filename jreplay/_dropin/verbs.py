@@ -46,9 +46,14 @@ class _Verbs:
     def _options(self) -> dict[str, Any]:
         return {}
 
-    def init(self, experience: PyTree) -> Any:
-        capacity, options = math.prod(self.streams) * self.rows, self._options()
-        buffer = init(experience, capacity, streams=self.streams, view=self.view, **options)
+    def init(self, experience: PyTree, *, layout: str | None = None) -> Any:
+        capacity, options = (
+            math.prod(self.streams) * self.rows,
+            self._options(),
+        )
+        buffer = init(
+            experience, capacity, streams=self.streams, view=self.view, layout=layout, **options
+        )
         return self.state_type(buffer=buffer)
 
     def add(self, state: Any, batch: PyTree) -> Any:

@@ -8,7 +8,7 @@ a platform.
 
 from jreplay._kernels.chunks import in_chunks
 from jreplay._kernels.cpu import fetch, fetch_windows, in_halves, materialize
-from jreplay._kernels.gpu import store_together
+from jreplay._kernels.gpu import largest_and_counts, store_together
 from jreplay._kernels.indexing import (
     NOWHERE,
     count,
@@ -17,6 +17,7 @@ from jreplay._kernels.indexing import (
     only_last,
     put,
     put_all,
+    put_distinct,
     running_max,
     running_sum,
     take,
@@ -26,9 +27,10 @@ from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
 from jreplay._kernels.sequencing import after, finished, put_before_reading
 from jreplay._kernels.shuffle import shuffle_prefix
-from jreplay._kernels.tree import SegmentTree, mass_of
+from jreplay._kernels.tree import LARGEST, SegmentTree, mass_of
 
 __all__ = [
+    "LARGEST",
     "NOWHERE",
     "UPKEEP_SCOPE",
     "Layout",
@@ -44,12 +46,14 @@ __all__ = [
     "in_chunks",
     "in_halves",
     "iota",
+    "largest_and_counts",
     "mass_of",
     "materialize",
     "only_last",
     "put",
     "put_all",
     "put_before_reading",
+    "put_distinct",
     "running_max",
     "running_sum",
     "shuffle_prefix",

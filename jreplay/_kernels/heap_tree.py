@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
 from jreplay._kernels.cpu import fetch, materialize
 from jreplay._kernels.indexing import NOWHERE, iota, put, take
 from jreplay._kernels.sequencing import put_before_reading
-from jreplay._kernels.tree import JITTER, SegmentTree, shares
+from jreplay._kernels.tree import JITTER, LARGEST, SegmentTree, strata
 
 _ARITY = 4
 _BLOCK_BITS = 4
@@ -66,6 +67,17 @@ def _pick(children: list[jax.Array], target: jax.Array) -> tuple[jax.Array, jax.
     return index, target
 
 
+def _shares(key: jax.Array, size: int, stratified: bool, spare: int) -> list[jax.Array]:
+    """Returns each draw's share of the total mass, and then `spare` arrays of random fractions."""
+    words = random_bits.rows_of_words(key, 1 + spare, size + 1)
+    fractions = [random_bits.fraction(row[:-1]) for row in words]
+    if stratified:
+        rotation = lax.rem(words[0][-1], jnp.uint32(size)).astype(jnp.int32)
+        stratum = lax.rem(strata(size) + rotation, jnp.int32(size))
+        fractions[0] = (stratum.astype(jnp.float32) + fractions[0]) / size
+    return fractions
+
+
 class Tree(SegmentTree):
     """The tree of the CPU layout."""
 
@@ -76,7 +88,7 @@ class Tree(SegmentTree):
 
     @classmethod
     def empty(cls, leaves: int, *, least: bool = False) -> Self:
-        blocks, depth, blank = -(-leaves // _BLOCK), 1, jnp.inf if least else 0
+        blocks, depth, blank = -(-leaves // _BLOCK), 1, LARGEST if least else 0
         while _ARITY**depth < blocks:
             depth += 1
         return cls(
@@ -106,7 +118,7 @@ class Tree(SegmentTree):
         for depth in reversed(range(self.depth + 1)):
             level = _fold(self._combine, _columns(level))
             nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
-            padding, blank = (0, -len(level) % _ARITY), jnp.inf if self.least else 0
+            padding, blank = (0, -len(level) % _ARITY), LARGEST if self.least else 0
             level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
         return nodes
 
@@ -138,7 +150,7 @@ class Tree(SegmentTree):
         return sum(_ARITY**level <= paths for level in range(self.depth - 1))
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
-        share, *spare = shares(key, size, stratified, spare=self.depth // _LEVELS_PER_STAGE)
+        share, *spare = _shares(key, size, stratified, spare=self.depth // _LEVELS_PER_STAGE)
         block, target = self._find(share * self.root, *spare)
         leaves = fetch(self.leaves.reshape(-1, _BLOCK), block)
         index = materialize(_pick(_columns(leaves), target)[0])

@@ -44,10 +44,44 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set") -> jax.Array:
-    """Writes `values` at `index`; an index out of range writes nothing.
+    """Writes `values` at `index`, which may repeat. An index out of range writes nothing.
 
     With `how="set"`, equal indices must bring equal values: accelerators pick any winner.
     """
+    return _scatter(array, index, values, how, is_distinct=False)
+
+
+def put_distinct(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """`put`, for indices of which none in range comes twice. Use it for all of the user's data.
+
+    Without that promise a GPU writes each byte in a compare-and-swap loop. If it is asked to be
+    deterministic, it sorts the elements by a flat int32 index, and loses those that then collide.
+    """
+    return put_all(array, [(index, values)])
+
+
+def put_all(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Does several `put_distinct`s of `(index, values)` that share no index."""
+    return by_platform(array, writes, plain=_put_joined, cpu=_put_each)
+
+
+def _put_joined(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Each scatter is a kernel launch, and the joining fuses into it."""
+    indices, values = zip(*writes, strict=True)
+    index, rows = jnp.concatenate(indices), jnp.concatenate(values)
+    return _scatter(array, index, rows, "set", is_distinct=True)
+
+
+def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """XLA:CPU would copy the values to join them, and has no use for the promise."""
+    for index, values in writes:
+        array = put(array, index, values)
+    return array
+
+
+def _scatter(
+    array: jax.Array, index: jax.Array, values: jax.Array, how: str, *, is_distinct: bool
+) -> jax.Array:
     axes = lax.ScatterDimensionNumbers(
         update_window_dims=tuple(range(1, array.ndim)),
         inserted_window_dims=(0,),
@@ -56,34 +90,16 @@ def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set")
     rows = values.reshape(index.size, *array.shape[1:])
     index = _column(index, array)
     rows = rows if len(rows) == len(index) else jnp.concatenate([rows, rows])
-    return _SCATTERS[how](array, index, rows, axes, mode="drop")
-
-
-def put_all(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Does several `put`s of `(index, values)` that share no index."""
-    if len(writes) == 1:
-        return put(array, *writes[0])
-    return by_platform(array, writes, plain=_put_joined, cpu=_put_each)
-
-
-def _put_joined(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Each scatter is a kernel launch, and the joining fuses into it."""
-    indices, values = zip(*writes, strict=True)
-    return put(array, jnp.concatenate(indices), jnp.concatenate(values))
-
-
-def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """XLA:CPU would copy the values to join them."""
-    for index, values in writes:
-        array = put(array, index, values)
-    return array
+    if is_distinct:  # XLA's promise covers the dropped indices too. It drops negative ones.
+        index = jnp.where((index >= 0) & (index < len(array)), index, ~iota(len(index))[:, None])
+    return _SCATTERS[how](array, index, rows, axes, unique_indices=is_distinct, mode="drop")
 
 
 def only_last(index: jax.Array) -> jax.Array:
     """Replaces each index of a vector that comes again later with `NOWHERE`."""
     ordered, order = lax.sort((index, iota(len(index))), is_stable=True)
     repeats = jnp.append(ordered[:-1] == ordered[1:], False)
-    return jnp.where(put(jnp.zeros_like(repeats), order, repeats), NOWHERE, index)
+    return jnp.where(put_distinct(jnp.zeros_like(repeats), order, repeats), NOWHERE, index)
 
 
 def iota(length: int) -> jax.Array:

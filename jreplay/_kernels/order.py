@@ -21,8 +21,10 @@ from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, static
 from jreplay._compat import versions
 from jreplay._kernels.cpu import materialize
-from jreplay._kernels.indexing import NOWHERE, iota, put, running_sum, take
-from jreplay._kernels.search import bisect
+from jreplay._kernels.gpu import once
+from jreplay._kernels.indexing import NOWHERE, iota, put, put_distinct, running_sum, take
+from jreplay._kernels.platforms import by_platform
+from jreplay._kernels.search import bisect, count_up_to_each
 
 UPKEEP_SCOPE = "jreplay_merge"
 """Names the merges of full logs in a compiled program. They rewrite a long array by design."""
@@ -56,11 +58,11 @@ class Run(Node):
     def insertion_index(self, edits: "Run") -> jax.Array:
         """How many entries come before each of the edits."""
 
-        def is_before(i: jax.Array) -> jax.Array:
-            key, position = take(self.key, i), take(self.position, i)
-            return (key < edits.key) | ((key == edits.key) & (position < edits.position))
+        def is_before(i: jax.Array, key: jax.Array, position: jax.Array) -> jax.Array:
+            own_key, own_position = take(self.key, i), take(self.position, i)
+            return (own_key < key) | ((own_key == key) & (own_position < position))
 
-        return bisect(is_before, len(self.key) - 1, edits.key)
+        return bisect(is_before, len(self.key) - 1, edits.key, edits.position)
 
 
 class Log(Run):
@@ -85,7 +87,7 @@ class Log(Run):
             edited = take(self.below, i) + take(self.shift, i)
             return jnp.where(take(self.sign, i) == 0, NOWHERE, edited)
 
-        passed = bisect(lambda i: rank_of(i) <= rank, len(self.key) - 1, rank)
+        passed = bisect(lambda i, rank: rank_of(i) <= rank, len(self.key) - 1, rank)
         last = passed - 1
         inserted = (take(self.sign, last) > 0) & (rank_of(last) == rank)
         position = jnp.where(inserted, take(self.position, last), NOWHERE)
@@ -106,19 +108,47 @@ def _running_sums(steps: jax.Array, *, inclusive: bool) -> jax.Array:
 
 def _merge(level: Run, edits: Log, index: jax.Array) -> Run:
     """Applies edits, each of which sorts after `index` entries, in time linear in the level."""
-    real = edits.sign != 0
-    cancels = (take(level.key, index) == edits.key) & (
-        take(level.position, index) == edits.position
-    )
-    growth = jnp.where(real, jnp.where(cancels, jnp.int32(-1), 1), 0)
-    landing = jnp.where(real, index + running_sum(growth) - growth, NOWHERE)
+    if isinstance(level, Log):
+        return _merge_by_summing(level, edits, index)
+    return by_platform(level, edits, index, plain=_merge_by_summing, gpu=_merge_in_one_pass)
+
+
+def _effect(level: Run, edits: Log, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns which edits cancel an entry of the level, and how much longer each makes it."""
+    has_key = take(level.key, index) == edits.key
+    cancels = has_key & (take(level.position, index) == edits.position)
+    return cancels, jnp.where(edits.sign != 0, jnp.where(cancels, jnp.int32(-1), 1), 0)
+
+
+def _merge_in_one_pass(run: Run, edits: Log, index: jax.Array) -> Run:
+    """One kernel reads the run once and writes it once. No other array is as long."""
+    cancels, growth = _effect(run, edits, index)
+    shift = running_sum(growth)
+    # A repeat has no growth, and so lands where the edit that it repeats does.
+    landing = index + shift + jnp.where(cancels, jnp.int32(1), -1)
+    landing = jnp.where(edits.key == _ABSENT, NOWHERE, landing)
+    landing, shift, cancels = once((landing, shift, cancels))
+    slot, last = iota(len(run.key)), count_up_to_each(landing, len(run.key)) - 1
+    is_new = (take(landing, last) == slot) & ~take(cancels, last)
+    source = slot - jnp.where(last >= 0, take(shift, last), 0)
+
+    def merged(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(is_new, take(new, last), take(old, source))
+
+    key, position = merged(run.key, edits.key), merged(run.position, edits.position)
+    return once(Run(key=key, position=position))
+
+
+def _merge_by_summing(level: Run, edits: Log, index: jax.Array) -> Run:
+    cancels, growth = _effect(level, edits, index)
+    landing = jnp.where(edits.sign != 0, index + running_sum(growth) - growth, NOWHERE)
     # Each entry comes from one further along the old level, except where an edit lands.
     advance = put(jnp.ones_like(level.key), landing, -growth, "add")
     source = materialize(_running_sums(advance, inclusive=True) - 1).reshape(-1)
     landing = jnp.where(cancels, NOWHERE, landing)
 
     def merged(old: jax.Array, new: jax.Array) -> jax.Array:
-        return put(take(old, source), landing, new)
+        return put_distinct(take(old, source), landing, new)
 
     key, position = merged(level.key, edits.key), merged(level.position, edits.position)
     if not isinstance(level, Log):
@@ -201,11 +231,9 @@ class Order(Node):
     def _edit(self, position: jax.Array, key: jax.Array) -> Self:
         old = take(self.key, position)
         changed = jnp.tile((position != NOWHERE) & (old != key), 2)
-        sign = jnp.repeat(jnp.array([-1, 1], jnp.int32), len(position))
         key = jnp.where(changed, jnp.concatenate([old, key]), _ABSENT)
-        key, position, sign = lax.sort(
-            (key, jnp.tile(position, 2), sign), num_keys=2, is_stable=False
-        )
+        key, position = lax.sort((key, jnp.tile(position, 2)), num_keys=2, is_stable=False)
+        sign = jnp.where(key == take(self.key, position), jnp.int32(-1), 1)
         repeated = (key == jnp.roll(key, 1)) & (position == jnp.roll(position, 1))
         sign = jnp.where(repeated | (key == _ABSENT), 0, sign)
 
@@ -224,9 +252,10 @@ class Order(Node):
             levels[i], levels[i + 1] = _merge_if(load > limit, levels[i], levels[i + 1])
             arriving = jnp.where(load > limit, load, 0)
             loads[i] = load - arriving
-        keys = put(self.key, jnp.where(sign < 0, position, NOWHERE), jnp.full_like(key, _ABSENT))
+        # A deletion adds what makes the old key absent, and an insertion what makes that the new.
+        change = sign * (key - _ABSENT)
         return self.replace(
-            key=put(keys, jnp.where(sign > 0, position, NOWHERE), key),
+            key=put(self.key, jnp.where(sign != 0, position, NOWHERE), change, "add"),
             size=self.size + jnp.sum(sign, dtype=jnp.int32),
             run=levels[-1],
             logs=tuple(levels[:-1]),

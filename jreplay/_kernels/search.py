@@ -1,15 +1,19 @@
 """Searches of one sorted sequence, many at a time."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._kernels.gpu import once
 from jreplay._kernels.indexing import count, iota, running_sum, take
 from jreplay._kernels.platforms import by_platform
 
+IsBefore = Callable[..., jax.Array]
 _FEW = 32
+_MOST_BITS_A_TURN = 8
 _ROW = 128
 
 
@@ -33,7 +37,7 @@ def _find_at_once(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]
 
 def _find_by_bisection(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
     ends = running_sum(sizes)
-    found = bisect(lambda i: take(ends, i) <= n, len(sizes) - 1, n)
+    found = bisect(lambda i, n: take(ends, i) <= n, len(sizes) - 1, n)
     return found, n - take(ends - sizes, found)
 
 
@@ -48,34 +52,61 @@ def _find_bin_by_bin(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Arr
 
 
 def _find_by_rows(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each kernel compares n with a whole row of evenly spaced ends, where bisection takes one."""
-    ends, last = running_sum(sizes), len(sizes) - 1
-    found, strides = jnp.zeros_like(n), [1]
-    while strides[-1] * _ROW <= last:
-        strides.append(strides[-1] * _ROW)
-    for stride in reversed(strides):
-        probe = found[:, None] + stride * (1 + iota(min(last // stride, _ROW - 1)))[None]
-        found += stride * count((probe <= last) & (take(ends, probe - 1) <= n[:, None]), axis=1)
+    ends = running_sum(sizes)
+    found = _search_by_rows(lambda i, n: take(ends, i) <= n, len(sizes) - 1, n)
     return found, n - take(ends - sizes, found)
 
 
-def bisect(is_before: Callable[[jax.Array], jax.Array], length: int, like: jax.Array) -> jax.Array:
-    """Counts the leading indices where `is_before` holds, for searches shaped `like`."""
+def bisect(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
+    """Counts the leading indices i where `is_before(i, *sought)` holds, for each row `[B]`."""
+    by_halves, by_rows = (
+        functools.partial(search, is_before, length) for search in (_halve, _search_by_rows)
+    )
+    return by_platform(*sought, plain=by_halves, gpu=by_rows)
+
+
+def _halve(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
     turns = length.bit_length()
     widest = 1 << (turns - 1)
 
     def narrow(turn: jax.Array | int, found: jax.Array) -> jax.Array:
         probe = found + jnp.asarray(widest >> turn, jnp.int32)
-        return jnp.where((probe <= length) & is_before(probe - 1), probe, found)
-
-    def looped(found: jax.Array) -> jax.Array:
-        return lax.fori_loop(1, turns, narrow, found)
-
-    def unrolled(found: jax.Array) -> jax.Array:
-        """A turn of a loop costs a GPU several launches, while unrolled turns share kernels."""
-        for turn in range(1, turns):
-            found = narrow(turn, found)
-        return found
+        return jnp.where((probe <= length) & is_before(probe - 1, *sought), probe, found)
 
     # The first turn runs outside the loop to give the carry its type inside `shard_map`.
-    return by_platform(narrow(0, jnp.zeros(like.shape, jnp.int32)), plain=looped, gpu=unrolled)
+    return lax.fori_loop(1, turns, narrow, narrow(0, jnp.zeros(sought[0].shape, jnp.int32)))
+
+
+def _search_by_rows(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
+    """Each kernel tries a whole row of evenly spaced indices, where bisection tries one."""
+    turns = -(-length.bit_length() // _MOST_BITS_A_TURN)
+    bits = -(-length.bit_length() // turns)
+    found = jnp.zeros(sought[0].shape, jnp.int32)
+    for turn in reversed(range(turns)):
+        stride = 1 << bits * turn
+        probe = found[:, None] + stride * (1 + iota(min(length // stride, 2**bits - 1)))[None]
+        passed = (probe <= length) & is_before(probe - 1, *(x[:, None] for x in sought))
+        found = jnp.max(jnp.where(passed, probe, found[:, None]), axis=1)
+    return found
+
+
+def count_up_to_each(marks: jax.Array, length: int) -> jax.Array:
+    """Returns how many of the sorted `marks` are at most i, for each i in `range(length)`.
+
+    With few marks, most rows of indices have none and need one search. So the only array as long as
+    the result is the result, and that fuses into the kernel that reads it.
+    """
+
+    def count_up_to(i: jax.Array) -> jax.Array:
+        return bisect(lambda mark, i: take(marks, mark) <= i, len(marks), i)
+
+    if len(marks) * _ROW >= length:
+        return count_up_to(iota(length))
+    rows = -(-length // _ROW)
+    in_marked_rows = (marks // _ROW * _ROW)[:, None] + iota(_ROW)[None]
+    counts = count_up_to(jnp.concatenate([iota(rows) * _ROW - 1, in_marked_rows.reshape(-1)]))
+    before = counts[:rows]
+    is_marked = (before < len(marks)) & (take(marks, before) // _ROW == iota(rows))
+    start = jnp.where(is_marked, rows + before * _ROW, iota(rows))
+    start, step = once((start, is_marked.astype(jnp.int32)))
+    return take(counts, start[:, None] + step[:, None] * iota(_ROW)[None]).reshape(-1)[:length]

@@ -4,6 +4,8 @@ XLA gives a write a copy of its array unless it can prove that all earlier reads
 to the sum tree is followed by reads of it, so two `add`s in a row are enough to need that proof.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -36,14 +38,16 @@ def after(counters: PyTree, earlier: PyTree) -> PyTree:
     return lax.cond(false, never, _same, counters)
 
 
-def put_before_reading(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    """`put`, for a vector that the same verb goes on to read.
+def put_before_reading(
+    array: jax.Array, index: jax.Array, values: jax.Array, write: Callable[..., jax.Array] = put
+) -> jax.Array:
+    """`put` or `put_distinct`, for a vector that the same verb goes on to read.
 
     In or before the user's `lax.cond`, XLA:CPU would copy it, unless it is written in two steps.
     """
     if versions.CPU_ORDERS_WRITES:
-        return put(array, index, values)
-    return by_platform(array, index.reshape(-1), values.reshape(-1), plain=put, cpu=_put_twice)
+        return write(array, index, values)
+    return by_platform(array, index.reshape(-1), values.reshape(-1), plain=write, cpu=_put_twice)
 
 
 def _put_twice(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:

@@ -19,10 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
+from jreplay._kernels.gpu import once
 from jreplay._kernels.indexing import NOWHERE, iota, take
-from jreplay._kernels.tree import JITTER, SegmentTree, shares
+from jreplay._kernels.tree import JITTER, LARGEST, SegmentTree, strata
 
 _TOP_WIDTH = 128
 _MOST_TOP_NODES = 2**15
@@ -42,7 +44,7 @@ class WideTree(SegmentTree):
             nodes = -(-nodes // arity)
             shapes.append((nodes, arity))
         shapes.append((-(-nodes // _TOP_WIDTH), _TOP_WIDTH))
-        levels = (jnp.full(shape, jnp.inf if least else 0, jnp.float32) for shape in shapes)
+        levels = (jnp.full(shape, LARGEST if least else 0, jnp.float32) for shape in shapes)
         return cls(levels=tuple(levels), least=least)
 
     @property
@@ -60,7 +62,7 @@ class WideTree(SegmentTree):
             if len(leaf) < len(below):
                 levels.append(_put(level, node, self._parents(take(below, node))))
             else:  # It is cheaper to visit every row once.
-                padding, blank = (0, level.size - len(below)), jnp.inf if self.least else 0
+                padding, blank = (0, level.size - len(below)), LARGEST if self.least else 0
                 parents = jnp.pad(self._parents(below), padding, constant_values=blank)
                 levels.append(parents.reshape(level.shape))
         return self.replace(levels=tuple(levels))
@@ -75,7 +77,7 @@ class WideTree(SegmentTree):
         return rows[:, 0]
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
-        share, *spare = shares(key, size, stratified, spare=len(self.levels))
+        share, *spare = _shares(key, size, stratified, spare=len(self.levels))
         in_rows = _edges(self.levels[-1])
         of_rows = _edges(in_rows[None, :, -1])
         root = of_rows[0, -1]
@@ -89,6 +91,22 @@ class WideTree(SegmentTree):
             child, target, mass = _pick(children, starts, target)
             node = node * level.shape[1] + child
         return node, mass / jnp.where(root > 0, root, 1)
+
+
+def _shares(key: jax.Array, size: int, stratified: bool, spare: int) -> list[jax.Array]:
+    """Returns each draw's share of the total mass, and then `spare` arrays of random fractions.
+
+    One kernel does all but the rotation of the strata, which is little enough to fuse into `_pick`.
+    """
+    fractions = random_bits.fraction(random_bits.words(key, 1 + spare, size + 1))
+    if not stratified:
+        return list(once(fractions)[:, :-1])
+    row, column = (lax.broadcasted_iota(jnp.int32, fractions.shape, axis) for axis in (0, 1))
+    stratum = np.append(strata(size), 0).astype(np.float32)[None]
+    in_strata = jnp.where(column < size, stratum + fractions, jnp.floor(fractions * size))
+    fractions = once(jnp.where(row == 0, in_strata / size, fractions))
+    share = fractions[0, :-1] + fractions[0, -1]
+    return [share - jnp.floor(share), *fractions[1:, :-1]]
 
 
 def _row_of(level: jax.Array, node: jax.Array) -> jax.Array:

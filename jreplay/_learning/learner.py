@@ -8,6 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
+from jreplay._base.meshes import on_one_mesh
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._learning.heads import LOSSES, Categorical, Head, Quantiles, Scalar
@@ -172,7 +173,7 @@ def init(
         else checks.whole_number("target_period", target_period),
     )
     # Donation needs leaves that share no memory.
-    return mark_varying(jax.tree.map(jnp.copy, learner))
+    return on_one_mesh(mark_varying(jax.tree.map(jnp.copy, learner)))
 
 
 def _check_head(head: Any, loss: str, mixer: Any) -> None:

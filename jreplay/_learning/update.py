@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
+from jreplay._base.meshes import split_by_compiler
 from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Transition
-from jreplay._compat import versions
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
 from jreplay._learning.gradient import Gradient, gradient
@@ -159,6 +159,11 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
             "Give the buffer view=jreplay.Transitions(), or pass "
             "batch.replace(data=jreplay.Transition(...))."
         )
+    if jnp.ndim(batch.valid) > 1:
+        raise ValueError(
+            f"batch is a stack of batches with leading shape {jnp.shape(batch.valid)}, and "
+            "dqn.learn takes one. Go through them with jax.lax.scan."
+        )
     # The ids may be of any kind, and the extras need not travel to the device.
     batch = batch.replace(id=None, data=batch.data.replace(extras=None))
     return _learn(learner, batch, checks.random_key("key", key))
@@ -166,16 +171,8 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
 
 @jax.jit
 def _learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
-    mesh = jax.typeof(batch.valid).sharding.mesh
-    if not (axes := versions.axes_of(mesh, AxisType.Explicit)):
-        return _learn_from_all_rows(learner, batch, key)
-    # A user's network does not say how its products are split, which explicit axes would demand.
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (learner, batch.valid))
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(
-            _learn_from_all_rows, axes=axes, out_sharding=(*specs, PartitionSpec())
-        )
-        return automatic(learner, batch, key)
+    return split_by_compiler(_learn_from_all_rows, (*specs, PartitionSpec()))(learner, batch, key)
 
 
 def _learn_from_all_rows(

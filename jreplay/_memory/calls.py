@@ -55,11 +55,13 @@ def _bind_update(config: Config, record: Reader, shape: Shape, id: Any = None) -
     return lambda buffer: verbs.reprioritize(buffer, id, priority, None)
 
 
-def _bind_draw(config: Config, record: Reader, size: int, has_beta: bool, *scalars: Any) -> Bound:
+def _bind_draw(
+    config: Config, record: Reader, shape: Shape, has_beta: bool, *scalars: Any
+) -> Bound:
     key = jax.random.wrap_key_data(record.take((2,), np.uint32), impl="threefry2x32")
     beta = record.take((), np.float32) if has_beta else None
     overrides = {name: record.take((), dtype) for name, dtype in scalars}
-    return lambda buffer: verbs.draw(buffer, key, size, beta, overrides)
+    return lambda buffer: verbs.draw(buffer, key, shape, beta, overrides)
 
 
 def _bind_other(_: Config, __: Reader, function: Any, options: Any, ___: Any, *args: Any) -> Bound:
@@ -88,15 +90,11 @@ def write(steps: int, leaves: list[bytes], flags: Flags, priority: bytes | None)
     return Call(_WRITE, (steps, priority is not None), leaves + extra, (), flags)
 
 
-def update(id: np.ndarray, priority: np.ndarray, shards: int) -> Call:
+def update(id: np.ndarray, priority: np.ndarray) -> Call:
     """An `update` of host arrays, padded to a power of 2 with ids of zeros, which name nothing."""
-    # A shard gets its own part of a vector of ids, but sees all ids under several axes.
-    parts, rows = (shards, ()) if priority.ndim < 2 else (1, (1,))
-    share = priority.size // parts
-    if missing := (1 << (share - 1).bit_length()) - share:
-        id = np.pad(id.reshape(parts, share, 2), [(0, 0), (0, missing), (0, 0)])
-        priority = np.pad(priority.reshape(parts, share), [(0, 0), (0, missing)])
-    return Call(_UPDATE, ((*rows, priority.size),), (id.tobytes(), priority.tobytes()))
+    rows = 1 << (priority.size - 1).bit_length()
+    pieces = [x.tobytes().ljust(x.nbytes // priority.size * rows, b"\0") for x in (id, priority)]
+    return Call(_UPDATE, ((rows,),), pieces)
 
 
 def update_by_ids(id: jax.Array, priority: np.ndarray) -> Call:
@@ -104,15 +102,15 @@ def update_by_ids(id: jax.Array, priority: np.ndarray) -> Call:
     return Call(_UPDATE_BY_IDS, (priority.shape,), (priority.tobytes(),), (id,))
 
 
-def draw(size: int, key: int, beta: np.ndarray | None, overrides: dict[str, Any]) -> Call:
+def draw(shape: Shape, key: int, beta: np.ndarray | None, overrides: dict[str, Any]) -> Call:
     """A `sample` with a 64-bit key."""
     words = struct.pack("2I", *divmod(key, 2**32))
     pieces = (words,) if beta is None else (words, beta.tobytes())
     if not overrides:
-        return Call(_DRAW, (size, beta is not None), pieces)
+        return Call(_DRAW, (shape, beta is not None), pieces)
     scalars = [(name, x.dtype) for name, x in overrides.items()]
     values = [x.tobytes() for x in overrides.values()]
-    return Call(_DRAW, (size, beta is not None, *scalars), [*pieces, *values])
+    return Call(_DRAW, (shape, beta is not None, *scalars), [*pieces, *values])
 
 
 def merged(calls: list[Call]) -> list[Call]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
+from jreplay._base.schema import Shape
 from jreplay._base.signals import Deferred
 from jreplay._core import access, verbs
 from jreplay._core.buffer import Buffer, config_of, static_view
@@ -120,8 +121,8 @@ class OffloadedState(State):
         with self.stage.shielded():  # Or 64-bit leaves could be cut to 32 bits.
             return batch.replace(data=self.offload.fetch(batch.data, jax.device_put))
 
-    def draw(self, size: int, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
-        return self._fetched(super().draw(size, key, beta, overrides))
+    def draw(self, shape: Shape, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
+        return self._fetched(super().draw(shape, key, beta, overrides))
 
     def read(self, id: Any, key: int) -> Batch:
         return self._fetched(super().read(id, key))

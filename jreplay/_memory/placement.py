@@ -14,6 +14,7 @@ from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, format_bytes
 from jreplay._core.config import layout_on
 from jreplay._io.checkpoint.placement import Placement
+from jreplay._kernels import Layout
 
 _MARGIN = 2**20
 
@@ -51,12 +52,17 @@ def device_named(name: tuple[str, int] | None) -> Any:
 
 
 def _fits(nbytes: int, devices: Collection[Any]) -> bool:
-    stats = next(iter(devices)).memory_stats() or {}
-    if "bytes_limit" in stats:
+    device = next(iter(devices))
+    stats = device.memory_stats() or {}
+    if stats.get("bytes_limit"):  # An allocator that reserves nothing reports 0, or no figures.
         return bool(nbytes + _MARGIN <= stats["bytes_limit"] - stats["bytes_in_use"])
     try:
-        np.empty(nbytes * len(devices) + _MARGIN, np.uint8)  # Its pages are never touched.
-    except (MemoryError, ValueError):
+        if Layout.of(device).is_for_host:
+            np.empty(nbytes * len(devices) + _MARGIN, np.uint8)  # Its pages are never touched.
+        elif nbytes > _MARGIN:  # A trial costs a launch and a wait, too much for every small call.
+            rows = nbytes // _MARGIN + 1
+            jnp.empty((rows, _MARGIN), jnp.uint8, device=device).block_until_ready()
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError):
         return False
     return True
 

@@ -275,14 +275,14 @@ class Memory:
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: int | tuple[int, int],
         *,
         beta: ArrayLike | None = None,
         n: ArrayLike | None = None,
         gamma: ArrayLike | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """Draws leaves `[B, ...]`, as `jreplay.sample` does.
+        """Draws leaves `[B, ...]` or `[K, B, ...]`, as `jreplay.sample` does.
 
         If `len(self)` is 0 it raises, or under `samples_per_insert` it waits.
         """
@@ -292,17 +292,17 @@ class Memory:
             with Deferred():
                 batch = self._draw(batch_size, beta, n, gamma)
                 if self._limiter:
-                    self._limiter.count(drawn=len(batch.valid))
+                    self._limiter.count(drawn=batch.valid.size)
                 return batch
 
-    def _draw(self, batch_size: int, beta: Any, n: Any = None, gamma: Any = None) -> Batch:
+    def _draw(self, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None) -> Batch:
         if (state := self._state) is not None:
-            size, beta, overrides = verbs.check_sample(
+            shape, beta, overrides = verbs.check_sample(
                 state.stage.config, state.view, batch_size, beta, n, gamma
             )
             if not state.stage.tally.is_empty():
                 key = _next(self._key)
-                batch, self._key = state.draw(size, key, beta, overrides), key
+                batch, self._key = state.draw(shape, key, beta, overrides), key
                 return self._deliver(batch)
         self._check_open()  # A signal handler may have closed it.
         raise ValueError(
@@ -322,6 +322,7 @@ class Memory:
         sizes: Sequence[int],
         *,
         beta: ArrayLike | None = None,
+        batches: int | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Draws from several memories, as `jreplay.sample_mixed` does.
@@ -352,15 +353,17 @@ class Memory:
             configs, views = [x.stage.config for x in states], [x.view for x in states]
             sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
             try:
-                batches = {i: memories[i]._draw(n, beta) for i, n in enumerate(sizes) if n}
-                batch = mixing.interleaved(batches, configs[0], views[0]._batch_axis)
+                drawn = {
+                    i: memories[i]._draw(n, beta) for i, n in mixing.batch_sizes(sizes, batches)
+                }
+                batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
             except Exception:
                 for memory, key in zip(memories, keys, strict=True):
                     memory._key = key
                 raise
-            for limiter, size in zip(limiters, sizes, strict=True):
-                if limiter:
-                    limiter.count(drawn=size)
+            for i, part in drawn.items():
+                if limiter := limiters[i]:
+                    limiter.count(drawn=part.valid.size)
             return batch
 
     @staticmethod
@@ -380,8 +383,6 @@ class Memory:
                 for memory, own in zip(memories, ids, strict=True)
                 if memory._state or own.any()
             ]
-            for state, own in updates:  # None changes if any would refuse.
-                verbs.check_update(state.stage.config, own, priority, mask)
             for state, own in updates:
                 state.update(own, priority, mask)
 

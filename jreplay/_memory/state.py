@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries
-from jreplay._base.schema import as_array
+from jreplay._base.schema import Shape, as_array
 from jreplay._base.signals import Deferred
 from jreplay._compat import versions
 from jreplay._core import access, resizing, verbs
@@ -171,20 +171,19 @@ class State:
             self.stage.tally.write(flags)
 
     def update(self, id: Any, priority: Any, mask: Any) -> None:
-        config = self.stage.config
-        id, priority, mask = verbs.check_update(config, id, priority, mask)
+        id, priority, mask = verbs.check_update(id, priority, mask)
         if not priority.size or not self.stage.uses_priorities:
             return
         is_on_host = isinstance(priority, np.ndarray) and (
             mask is None or isinstance(mask, np.ndarray)
         )
-        is_at_hand = is_on_host and config.layout.is_for_host
+        is_at_hand = is_on_host and self.stage.config.layout.is_for_host
         call = None if is_at_hand else self._update_on_device(id, priority, mask)
         if call is None:
             if not is_on_host:
-                id, priority, mask = verbs.check_update(config, id, priority, mask, read_on_host)
+                id, priority, mask = verbs.check_update(id, priority, mask, read_on_host)
             id = to_host(id) if mask is None else to_host(id) * mask[..., None]
-            call = calls.update(id, priority, config.peers.count)
+            call = calls.update(id, priority)
         self.stage.append(call)
 
     def _update_on_device(self, id: Any, priority: Any, mask: Any) -> Call | None:
@@ -202,9 +201,9 @@ class State:
             return calls.update_by_ids(_copied(id), priority)
         return calls.other(calls.CHANGE, verbs.reprioritize, *_copied((id, priority, mask)))
 
-    def draw(self, size: int, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
-        self._check_batch(size * self.stage.config.peers.count)
-        return self.stage.run(calls.draw(size, key, beta, overrides))
+    def draw(self, shape: Shape, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
+        self._check_batch(math.prod(shape))
+        return self.stage.run(calls.draw(shape, key, beta, overrides))
 
     def entries(self, id: Any) -> Entries:
         id = None if id is None else self._here(verbs.check_id(id))

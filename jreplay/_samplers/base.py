@@ -100,7 +100,7 @@ class WeightedSampler(Sampler):
         raise NotImplementedError
 
     def _rarest(self, index: Any) -> jax.Array:
-        """The smallest positive chance of any position, or infinity."""
+        """The smallest positive chance of any position, if there is one."""
         raise NotImplementedError
 
     def _draw(

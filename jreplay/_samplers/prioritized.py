@@ -10,6 +10,7 @@ from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Node, static
 from jreplay._kernels import (
+    LARGEST,
     Layout,
     SegmentTree,
     in_halves,
@@ -44,8 +45,7 @@ class Prioritized(WeightedSampler):
             override it.
         eps: Keeps an error of 0 drawable. With `eps=0`, such a position is never drawn.
         stratified: Draw once from each of `batch_size` equal parts of the total mass, which lowers
-            the variance. Any slice of the batch is still a fair sample, unless the buffer is
-            sharded: then each shard draws one consecutive part of the batch.
+            the variance.
         normalize: Divide the weights by the largest in the `"batch"`, by the largest in the
             `"buffer"`, or by nothing (`"none"`).
         initial: The default priority of a new item. `"max_ever"` is the largest of 1 and all that
@@ -87,10 +87,10 @@ class Prioritized(WeightedSampler):
             if isinstance(index, MassesAndMaxima):
                 # The root is never NaN. Asking makes this write wait until the last one has read
                 # the tree. Otherwise XLA would copy it.
-                negated = jnp.where(drawn & ~jnp.isnan(index.negated.root), -raw, jnp.inf)
+                negated = jnp.where(drawn & ~jnp.isnan(index.negated.root), -raw, LARGEST)
                 index = index.replace(negated=index.negated.set(position, negated))
             mass = mass_of(base, self.alpha, len(priority))
-            minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, jnp.inf))
+            minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, LARGEST))
             return index.replace(
                 sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima
             )
@@ -101,7 +101,7 @@ class Prioritized(WeightedSampler):
         if not isinstance(index, MassesAndMaxima):
             return None
         least = peers.min(index.negated.root)
-        return jnp.where(least == jnp.inf, 1, jnp.abs(least))
+        return jnp.where(least > 0, 1, jnp.abs(least))
 
     def _masses(self, index: Masses, ring: Ring, priority: jax.Array | None) -> jax.Array:
         assert priority is not None

@@ -11,7 +11,7 @@ from jax import lax
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Field, Schema, Shape, is_key
 from jreplay._compat import versions
-from jreplay._kernels import NOWHERE, Layout, fetch, fetch_windows, put, put_all, take
+from jreplay._kernels import NOWHERE, Layout, fetch, fetch_windows, put_all, put_distinct, take
 
 
 def _is_narrow_float(dtype: Any) -> bool:
@@ -128,7 +128,7 @@ class Columns(Node):
         def written(array: jax.Array | None, value: jax.Array | None) -> jax.Array | None:
             if array is None or value is None:
                 return array
-            return put(array, row, _as_rows(value, row.shape, array))
+            return put_distinct(array, row, _as_rows(value, row.shape, array))
 
         leaves = self.schema.structure.flatten_up_to(values)
         return self.replace(arrays=tuple(map(written, self.arrays, leaves)))

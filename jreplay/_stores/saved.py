@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import NOWHERE, put, take
+from jreplay._kernels import NOWHERE, put_distinct, take
 from jreplay._stores.columns import Columns
 
 Arrays = dict[str, Any]
@@ -94,7 +94,9 @@ class Saved(Node):
 
     def with_slot_arrays(self, row: jax.Array, arrays: Arrays) -> Self:
         """The inverse of `slot_arrays`."""
-        changes = {field: put(x, row, arrays[name]) for field, name, x in self._saved("per slot")}
+        changes = {
+            field: put_distinct(x, row, arrays[name]) for field, name, x in self._saved("per slot")
+        }
         for field, name, columns in self._saved("data"):
             # A leaf without elements is not stored, and its columns have no array to write.
             leaves = [arrays.get(leaf_name, 0) for leaf_name in _leaf_names(name, columns)]

@@ -25,9 +25,9 @@ from jreplay._kernels import (
     first_true,
     iota,
     materialize,
-    put,
     put_all,
     put_before_reading,
+    put_distinct,
     running_max,
     running_sum,
     store_together,
@@ -243,7 +243,7 @@ class Tape(Store):
             reward=self.reward.write((here, items.reward), (ahead, None)),
             other=self.other.write((here, (items.action, items.extras)), (ahead, None)),
             marks=put_all(self.marks, [(here, marks), (ahead, jnp.zeros_like(marks))]),
-            anchor=put_before_reading(self.anchor, position, now),
+            anchor=put_before_reading(self.anchor, position, now, put_distinct),
             clock=self.clock + total.astype(jnp.uint32),
             head=lax.rem(self.head + total, jnp.int32(rows)),
             stored=jnp.minimum(self.stored + total, rows),
@@ -327,7 +327,7 @@ class Tape(Store):
     def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
         last_step = self._newest().moved(-1).only(mask & (self.elapsed > 0)).flat()
         tape = self.replace(
-            marks=put(self.marks, last_step, jnp.full(mask.shape, TRUNCATED, jnp.uint8), "add"),
+            marks=put_distinct(self.marks, last_step, take(self.marks, last_step) | TRUNCATED),
             elapsed=jnp.where(mask, 0, self.elapsed),
         )
         releases = self.ring.waiting is not None and not self.extent.crosses

@@ -12,15 +12,16 @@ from benchmarks.workload import LARGE_CASES, Case
 from jreplay._kernels import platforms
 
 MOST_LAUNCHES = {
-    Case("items", "prioritized", 2**20, 16, 256): 30,
-    Case("items", "prioritized", 2**17, 16, 256, buffers=8): 34,
-    Case("transitions", "prioritized", 2**20, 16, 256): 38,
-    Case("frames", "prioritized", 2**17, 8, 32): 44,
-    Case("sequences", "prioritized", 2**20, 16, 64): 44,
+    Case("items", "prioritized", 2**20, 16, 256): 26,
+    Case("items", "prioritized", 2**17, 16, 256, buffers=8): 32,
+    Case("transitions", "prioritized", 2**20, 16, 256): 29,
+    Case("frames", "prioritized", 2**17, 8, 32): 35,
+    Case("sequences", "prioritized", 2**20, 16, 64): 35,
     Case("items", "uniform", 2**20, 16, 256): 13,
     Case("transitions", "uniform", 2**20, 16, 256): 19,
     Case("items", "distinct", 2**20, 16, 256): 24,
-    Case("items", "ranked", 2**20, 16, 256): 150,
+    Case("items", "ranked", 2**20, 16, 256): 60,
+    Case("items", "ranked", 2**22, 16, 256): 60,
     **dict.fromkeys(LARGE_CASES, 40),
 }
 needs_gpu, needs_tpu = (
@@ -44,6 +45,16 @@ def test_a_cycle_on_an_h100_takes_few_launches_and_never_waits_or_copies(case):
     assert cost.waits == 0
     # The smallest column has one byte per slot.
     assert case.sampler == "ranked" or cost.temporary_bytes < case.capacity * (case.buffers or 1)
+
+
+@needs_gpu
+def test_ranked_writes_only_its_run_anew_and_once_for_each_verb():
+    case = Case("items", "ranked", 2**22, 16, 256)
+    with platforms.forced("gpu"):
+        jitted, args = compiling.cycle_program("gpu", with_jreplay, case)
+        text = jitted.lower(*args).compile().as_text()
+    # `add` and `update` each write a key and a position for every entry.
+    assert compiling.count_rewritten(text, least=case.capacity) == 2 * 2
 
 
 @needs_gpu

@@ -103,8 +103,8 @@ def test_the_cycle_of_a_memory_works_in_place(platform, view):
     """It updates before it adds, in one program, which XLA could take as a reason to copy."""
     buffer = jax.eval_shape(lambda: empty(platform, VIEWS[view], jreplay.Prioritized()))
     write = Packer(config_of(buffer), is_episodic=False).exact(steps(STREAMS))
-    update = calls.update(np.zeros((BATCH, 2), np.uint32), np.ones(BATCH, np.float32), 1)
-    together = [update, write, calls.draw(BATCH, 0, None, {})]
+    update = calls.update(np.zeros((BATCH, 2), np.uint32), np.ones(BATCH, np.float32))
+    together = [update, write, calls.draw((BATCH,), 0, None, {})]
     program = Program(jax.tree.structure(buffer), tuple(call[:2] for call in together))
     words = record.joined([x for call in together for x in call.pieces], np.dtype(np.uint32))
 

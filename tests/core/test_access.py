@@ -39,7 +39,8 @@ def test_ids_may_have_any_leading_axes(lead):
     id = ids(buffer)[starts]
     batch = jreplay.read(buffer, id)
     assert batch.valid.shape == jreplay.entries(buffer, id).age.shape == lead
-    np.testing.assert_array_equal(batch.data["state"].left, np.add.outer(np.arange(1, 4), starts))
+    windows = np.moveaxis(np.add.outer(np.arange(1, 4), starts), 0, max(len(lead) - 1, 0))
+    np.testing.assert_array_equal(batch.data["state"].left, windows)
     buffer = jreplay.rewrite(buffer, id, {"obs": -batch.data["obs"]})
     np.testing.assert_array_equal(jreplay.read(buffer, id).data["obs"], -batch.data["obs"])
 

@@ -151,7 +151,7 @@ def test_every_verb_agrees_with_an_unsharded_twin(kind, how):
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-def test_a_scanned_cycle_stays_in_place_and_exchanges_only_scalars(kind, view, sampler):
+def test_a_scanned_cycle_stays_in_place_and_exchanges_no_experience(kind, view, sampler):
     where, traces = sharding(kind), []
     windows = isinstance(view, jreplay.Sequences)
 
@@ -169,7 +169,8 @@ def test_a_scanned_cycle_stays_in_place_and_exchanges_only_scalars(kind, view, s
     buffer = jreplay.init(EXAMPLE, 800, streams=STREAMS, view=view, sampler=sampler, sharding=where)
     data = jax.device_put(steps(6, STREAMS), NamedSharding(where.mesh, P(None, "data")))
     jreplay.assert_in_place(run, buffer, data)
-    assert set(collectives(run.lower(buffer, data).compile())) == {1}
+    # Scalars, priorities and ids.
+    assert set(collectives(run.lower(buffer, data).compile())) == {1, 16, 2 * 16}
     buffer, batches = run(run(buffer, data)[0], data)
     assert len(traces) == 1
     assert_split(buffer, where)
@@ -313,24 +314,30 @@ def chances(buffer):
     return batch.probability[np.unique(batch.data, return_index=True)[1]]
 
 
-def test_ids_handed_to_the_wrong_shard_are_stale():
-    buffer, id = flat_buffer()
-    buffer = jreplay.update(
-        buffer, id[[0, 2, 1, 3, 4, 5, 6, 7]], np.array([3.0, 7, 7, 3] + [1] * 4)
-    )
-    assert jreplay.stats(buffer).stale_ids == 2
-    np.testing.assert_allclose(chances(buffer) * 16, [3, 1, 1, 3, 2, 2, 2, 2], rtol=1e-6)
-
-
-@pytest.mark.parametrize("rows", [[[0, 2, 4, 6], [1, 3, 5, 7]], [[7, 6, 5], [4, 3, 2], [1, 0, 0]]])
-def test_ids_under_several_axes_find_their_shards(rows):
-    buffer, id = flat_buffer()
-    priority = np.array([1.0, 3, 3, 1, 2, 2, 1, 3])
-    buffer = jreplay.update(buffer, id[np.array(rows)], priority[np.array(rows)])
-    assert jreplay.stats(buffer).stale_ids == 0
-    np.testing.assert_allclose(chances(buffer) * 16, priority, rtol=1e-6)
-    stale = jreplay.update(jreplay.clear(buffer), id[np.array(rows)], priority[np.array(rows)])
-    assert jreplay.stats(stale).stale_ids == np.size(rows)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [7, 6, 5, 4, 3, 2, 1, 0],
+        [6, 1, 6],
+        5,
+        [[0, 2, 4, 6], [1, 3, 5, 7]],
+        [[7, 6, 5], [4, 3, 2], [1, 0, 0]],
+    ],
+    ids=str,
+)
+def test_ids_find_their_shards_in_any_order_shape_and_number(rows):
+    (buffer, id), rows = flat_buffer(), np.array(rows)
+    priority = 2.0 + np.arange(8)
+    expected = np.where(np.isin(np.arange(8), rows), priority, 1)
+    memory = jreplay.Memory.from_buffer(buffer)
+    memory.update(id[rows], priority[rows])
+    for updated in jreplay.update(buffer, id[rows], priority[rows]), memory.to_buffer():
+        assert jreplay.stats(updated).stale_ids == 0
+        np.testing.assert_array_equal(jreplay.entries(updated, id).priority, expected)
+        in_shard = expected.reshape(4, 2).sum(axis=1).repeat(2)
+        np.testing.assert_allclose(chances(updated) * 4, expected / in_shard, rtol=1e-6)
+    stale = jreplay.update(jreplay.clear(buffer), id[rows], priority[rows])
+    assert jreplay.stats(stale).stale_ids == rows.size
 
 
 def test_the_default_priority_is_the_largest_of_any_shard():
@@ -347,12 +354,9 @@ def test_what_does_not_divide_is_refused():
     for streams in ((), 6, (2, 4)):
         with pytest.raises(ValueError, match="streams must be a multiple of the 4 shards"):
             jreplay.init(0, 96, streams=streams, sharding=sharding("automatic"))
-    buffer, id = flat_buffer()
-    with pytest.raises(ValueError, match="batch_size must be a multiple of the buffer's 4 shards"):
-        jreplay.sample(buffer, KEY, 6)
-    for rows in (id[:6], id[0]):
-        with pytest.raises(ValueError, match="number of ids must be a multiple"):
-            jreplay.update(buffer, rows, np.ones(rows.shape[:-1]))
+    for batch_size in (6, (4, 6)):
+        with pytest.raises(ValueError, match="batch_size must be a multiple of the buffer's 4 sh"):
+            jreplay.sample(flat_buffer()[0], KEY, batch_size)
 
 
 def test_other_shardings_are_refused():
@@ -522,7 +526,8 @@ def test_a_scanned_dqn_exchanges_gradients_and_no_experience(kind):
     carry = new_learner(), jreplay.init(EXAMPLE, 800, streams=STREAMS, **options)
     data = jax.device_put(steps(6, STREAMS), NamedSharding(where.mesh, P(None, "data")))
     jreplay.assert_in_place(train, carry, data)
-    assert set(collectives(train.lower(carry, data).compile())) == {1, 2, 6}  # Bias and kernel.
+    # Scalars, the bias, the kernel, priorities and ids.
+    assert set(collectives(train.lower(carry, data).compile())) == {1, 2, 6, 64, 2 * 64}
     assert train(carry, data)[0].updates == 4
 
 

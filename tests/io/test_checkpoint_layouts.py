@@ -3,9 +3,11 @@
 import itertools
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
+import jreplay.flashbax as fbx
 from jreplay._kernels import platforms
 from tests.helpers.pytrees import assert_same, types
 from tests.helpers.runs import STEP, random_turn
@@ -29,8 +31,10 @@ def with_large_frames(steps):
     return steps.replace(obs=frame(steps.obs), next_obs=frame(steps.next_obs))
 
 
-def empty(name):
-    return jreplay.init(with_large_frames(STEP), CAPACITY, streams=STREAMS, **OPTIONS[name])
+def empty(name, **options):
+    return jreplay.init(
+        with_large_frames(STEP), CAPACITY, streams=STREAMS, **OPTIONS[name], **options
+    )
 
 
 def write(buffer, seed):
@@ -67,3 +71,19 @@ def test_what_loads_is_what_this_layout_would_have_built(name, tmp_path):
             later = [jreplay.update(write(b, seed=1), ids, errors) for b in (loaded, expected)]
             assert_same(*map(facts, later))
             assert jreplay.stats(later[0]).stale_ids > 0
+
+
+def test_plain_orbax_opens_a_train_state_from_another_kind_of_device(tmp_path):
+    drop_in = fbx.make_prioritised_item_buffer(8, 1, 2)
+    with platforms.forced("gpu"):
+        saved = write(empty("sum tree"), seed=0), drop_in.add(drop_in.init(0), 7)
+        expected = facts(saved[0])
+    target = empty("sum tree", layout="gpu"), drop_in.init(0, layout="gpu")
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        buffer, state = checkpointer.restore(tmp_path / "state", target)
+    assert_same(facts(buffer), expected)
+    assert drop_in.sample(state, KEY).experience.tolist() == [7, 7]
+    with pytest.raises(ValueError, match="layout must be one of 'cpu', 'gpu', 'tpu'"):
+        empty("sum tree", layout="cuda")

@@ -14,6 +14,7 @@ from jreplay._kernels import (
     put_all,
     shuffle_prefix,
 )
+from jreplay._kernels.search import count_up_to_each
 from tests.helpers.setups import strict
 
 pytestmark = pytest.mark.parametrize("layout", ["cpu", "gpu", "tpu"], indirect=True)
@@ -28,6 +29,15 @@ def test_find_bin(layout, bins):
     found, index = jax.jit(lambda *args: find_bin(*args))(sizes, n)
     np.testing.assert_array_equal(found, np.repeat(np.arange(bins), sizes))
     np.testing.assert_array_equal(index, np.concatenate([np.arange(size) for size in sizes]))
+
+
+@pytest.mark.parametrize("length", [100, 3000])
+def test_count_up_to_each(layout, length, rng):
+    count = jax.jit(lambda marks: count_up_to_each(marks, length))
+    for _ in range(20):  # Marks repeat, crowd into one row, and lie at both ends and beyond.
+        places = [0, 1, 127, 128, length - 1, NOWHERE, *rng.integers(length, size=6)]
+        marks = np.sort(rng.choice(places, 10)).astype(np.int32)
+        np.testing.assert_array_equal(count(marks), marks.searchsorted(np.arange(length), "right"))
 
 
 @pytest.mark.parametrize("size", [1, 33])

@@ -6,16 +6,23 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._kernels import NOWHERE, Layout, Order
+from jreplay._kernels import NOWHERE, Layout, Order, platforms
 from jreplay._kernels.order import log_limits
 from tests.helpers.scenario import Scenario, check_contents
 
 
 @pytest.mark.parametrize(
     ("positions", "changes", "rounds", "logs"),
-    [(3000, 40, 80, 1), (33_000, 250, 40, 2), (33_000, 700, 14, 2), (33_000, 700, 14, 0)],
+    [
+        (3000, 40, 80, 1),
+        (33_000, 250, 40, 2),
+        (33_000, 700, 14, 2),
+        (33_000, 700, 14, 0),
+        (33_000, 40, 30, 0),
+    ],
 )
-def test_every_rank_matches_a_sort(positions, changes, rounds, logs):
+def test_every_rank_matches_a_sort(positions, changes, rounds, logs, monkeypatch):
+    monkeypatch.setattr(platforms, "_forced", "cpu" if logs else "gpu")
     rng = np.random.default_rng(changes)
     priority = rng.integers(50, size=positions).astype(np.float32)  # Ties abound.
     present = rng.random(positions) < 0.7

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import jreplay
-from jreplay._kernels import NOWHERE, Layout, iota
+from jreplay._kernels import LARGEST, NOWHERE, Layout, iota
 
 # These programs run for longer than they compile, unlike those of the other tests.
 optimized = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
@@ -108,11 +108,11 @@ def test_huge_masses_beside_empty_leaves_never_lead_to_an_empty_one(kind):
     [*(("cpu", n) for n in (1, 17, 1000, 4097)), *(("gpu", n) for n in (1, 129, 32_769))],
 )
 def test_the_minimum_follows_single_changes(kind, leaves):
-    rng, values = np.random.default_rng(0), np.full(leaves, np.inf, np.float32)
+    rng, values = np.random.default_rng(0), np.full(leaves, LARGEST, np.float32)
     tree, change = Layout(kind).tree(leaves, least=True), jax.jit(lambda tree, *x: tree.set(*x))
     for _ in range(60):
         leaf = np.argmin(values) if rng.random() < 0.4 else rng.integers(leaves)
-        values[leaf] = rng.choice([np.inf, rng.random()])
+        values[leaf] = rng.choice([LARGEST, rng.random()])
         tree = change(tree, np.array([leaf, NOWHERE], np.int32), values[[leaf, 0]])
         assert tree.root == values.min()
 
@@ -123,7 +123,7 @@ def test_the_minimum_follows_single_changes(kind, leaves):
 def test_many_changes_at_once_leave_the_tree_that_a_rebuild_gives(leaves, paths, least, rng):
     """The heap visits its top levels whole then. At 4,100 leaves, most of it is padding."""
     tree, change = Layout.CPU.tree(leaves, least=least), jax.jit(lambda tree, *x: tree.set(*x))
-    empty, values = tree, np.full(leaves, np.inf if least else 0, np.float32)
+    empty, values = tree, np.full(leaves, LARGEST if least else 0, np.float32)
     for _ in range(5):
         leaf = np.append(rng.integers(leaves, size=paths - 2), [leaves - 1, NOWHERE])
         values[leaf[:-1]] = rng.random(paths - 1)

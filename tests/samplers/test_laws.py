@@ -222,3 +222,17 @@ def test_a_masked_row_of_an_update_changes_nothing():
         assert jreplay.stats(updated).stale_ids == jreplay.stats(updated).nonfinite_priorities == 0
     with pytest.raises(ValueError, match=r"mask must be one flag or have shape \(2,\)"):
         jreplay.update(buffer, batch.id, np.ones(2), mask=np.ones(3, bool))
+
+
+@pytest.mark.parametrize(
+    "sampler", [Prioritized(normalize="buffer", initial="max_stored"), Ranked(normalize="buffer")]
+)
+@pytest.mark.long_in_other_layouts
+def test_no_verb_returns_what_jax_s_debug_checks_stop_at(sampler):
+    with jax.debug_infs(True), jax.debug_nans(True):
+        buffer = jreplay.init(0, 4, sampler=sampler)
+        assert not jreplay.sample(buffer, KEY, 256).valid.any()
+        buffer = jreplay.extend(buffer, np.arange(4), priority=np.array([0.0, 1, 2, 3]))
+        batch = jreplay.sample(buffer, KEY, 256)
+        buffer = jreplay.clear(jreplay.update(buffer, batch.id, batch.weight))
+        assert batch.valid.all() and jreplay.stats(buffer).max_priority == 1
