@@ -3,10 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-compilers lint docs bench
+.PHONY: demo device-report test test-all test-compilers lint docs bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
+
+# This uses the JAX that you installed for your device, and then needs no network.
+DEVICE_PYTHON = $(shell $(PYTHON) -c 'import jax, flax, pytest' 2>/dev/null && echo $(PYTHON))
+device-report:
+	$(if $(DEVICE_PYTHON),,$(MAKE) $(VENV)/has-examples $(VENV)/has-test)
+	$(or $(DEVICE_PYTHON),$(BIN)/python) -m benchmarks.device_report
 
 # Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
 # The workers and their subprocesses need Python's bytecode cache, or each compiles JAX's source.

@@ -16,7 +16,7 @@ from jreplay import dqn
 from jreplay._kernels import platforms
 
 pytest.register_assert_rewrite("tests.helpers")
-collect_ignore = ["tests/data"]
+collect_ignore = ["tests/data", "tests/device"]
 
 jax.config.update("jax_num_cpu_devices", 4)
 

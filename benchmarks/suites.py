@@ -47,7 +47,7 @@ def _micro(timing):
     return round(timing["seconds"] * 1e6, 1)
 
 
-def _beside_flashbax(case, effort):
+def beside_flashbax(case, effort):
     runners = {name: Compiled(c, case, effort.cycles(case)) for name, c in contenders_on().items()}
     timings = race(runners, effort.rounds)
     row = {f"{name} µs": _micro(timing) for name, timing in timings.items()}
@@ -59,7 +59,7 @@ def _beside_flashbax(case, effort):
 def cycle(effort):
     """The compiled cycle beside flashbax's and the floor."""
     for case in CASES if jax.default_backend() == "cpu" else CASES + LARGE_CASES:
-        row, runners = _beside_flashbax(effort.sized(case), effort)
+        row, runners = beside_flashbax(effort.sized(case), effort)
         del runners["floor"]
         seconds = {f"{name} compile s": round(r.compile_seconds, 2) for name, r in runners.items()}
         yield {"case": str(effort.sized(case)), **row, **seconds}
@@ -125,7 +125,7 @@ def scaling(effort):
     """The cycle against the capacity."""
     for power in range(14, 25, 2):
         case = effort.sized(dataclasses.replace(ITEMS[1], capacity=2**power))
-        yield {"capacity": case.capacity, **_beside_flashbax(case, effort)[0]}
+        yield {"capacity": case.capacity, **beside_flashbax(case, effort)[0]}
 
 
 def python(effort):
