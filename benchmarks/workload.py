@@ -57,7 +57,7 @@ LARGE_CASES = [
 
 
 def random_steps(case, rng, *time):
-    """NumPy columns `[*time, streams, ...]`. About one step in 100 ends an episode."""
+    """NumPy columns `[*time, streams, ...]`. Steps join, and about one in 100 ends an episode."""
     lead = (*time, case.streams)
 
     def obs():
@@ -65,9 +65,10 @@ def random_steps(case, rng, *time):
             return rng.integers(256, size=(*lead, 84, 84), dtype=np.uint8)
         return rng.standard_normal((*lead, 16), np.float32)
 
+    now = obs()
     return {
-        "obs": obs(),
-        "next_obs": obs(),
+        "obs": now,
+        "next_obs": np.roll(now, -1, axis=0) if time else obs(),
         "action": rng.integers(18, size=lead, dtype=np.int32),
         "reward": rng.standard_normal(lead, np.float32),
         "done": rng.random(lead) < 0.01,

@@ -53,7 +53,7 @@ from jreplay._views.windows import Windows
 
 _register_old_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -13,6 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 MAX_CAPACITY = 2**30
+# These are far above real use. Beyond them, a slip would take minutes or all memory to show.
+MAX_STREAMS = 2**22
+MAX_BATCH = 2**24
+MAX_WINDOW = 2**20
+MAX_NESTING = 64
 _URL = re.compile(r"[a-z][a-z0-9+]+:([/\\]|$)", re.IGNORECASE)
 
 

@@ -173,7 +173,8 @@ class Stats(Node):
         max_priority: `float32[]`, the priority that a new item gets by default.
         stale_ids: `int32[]`, rows of `update` or `rewrite` ignored because their item had left.
         nonfinite_priorities: `int32[]`, NaN or infinite priorities ignored.
-        misfits: `int32[]`, traced numbers that did not fit their field and were cast.
+        misfits: `int32[]`, steps that did not join the open episode and so began a new one, and
+            items left out because a traced number did not fit its field.
         rejected: `int32[]`, items that a full `Reject` buffer refused.
 
     Examples:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jreplay._base.checks import is_traced
+from jreplay._base.checks import MAX_NESTING, is_traced
 from jreplay._base.matching import leaves_like
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
@@ -27,6 +27,24 @@ _WIDEST = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 def is_key(dtype: Any) -> bool:
     """Whether this is the dtype of typed PRNG keys."""
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def is_narrow_float(dtype: Any) -> bool:
+    """Whether this is a float of 8 or 16 bits. Those are stored as integers."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.finfo(dtype).bits in (8, 16)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_gradient(name: str, value: jax.Array) -> jax.Array:
+    return value
+
+
+@_without_gradient.defjvp
+def _(name: str, values: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
+    raise TypeError(
+        f"{name} is stored as {values[0].dtype}, through which a buffer cannot carry a gradient. "
+        "Give the example at init float32 there, or write jax.lax.stop_gradient of the value."
+    )
 
 
 @functools.cache
@@ -134,7 +152,7 @@ class Field:
     dtype: Any
     flag: bool = False
 
-    def _misfits(self, value: Any) -> Any:
+    def misfits(self, value: Any) -> Any:
         """Flags the entries that a cast would change by more than rounding; None if none can."""
         if _kind(self.dtype) is None or value.dtype in (self.dtype, np.bool_):
             return None
@@ -182,7 +200,7 @@ class Field:
             )
         if is_traced(array):
             return array
-        misfits = self._misfits(array)
+        misfits = self.misfits(array)
         if misfits is not None and not is_traced(misfits):
             misfits = np.asarray(misfits)
             if mask is not None and not is_traced(mask):
@@ -196,14 +214,6 @@ class Field:
             return array
         with np.errstate(over="ignore", invalid="ignore"):  # Masked entries may hold anything.
             return array.astype(self.dtype)
-
-    def cast(self, value: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array | int]:
-        """Casts a checked value, and counts the unmasked entries that did not fit."""
-        if value.dtype == self.dtype:
-            return value, 0
-        misfits = self._misfits(value)
-        lost = 0 if misfits is None else jnp.sum(misfits & _spread(mask, misfits), dtype=jnp.int32)
-        return value.astype(self.dtype), lost
 
 
 FLAG = Field((), np.dtype(bool), flag=True)
@@ -254,6 +264,23 @@ class Schema:
             lead.check(name, array.shape, field.shape)
             checked.append(field.check(name, array, mask))
         return checked
+
+    def cast(self, leaves: list[Any], leading: int) -> tuple[PyTree, jax.Array | None]:
+        """Makes items of checked leaves, some of which may be None.
+
+        Also flags, under so many leading axes, those that did not fit. None if all must.
+        """
+        values, lost = [], None
+        for path, field, leaf in zip(self.paths, self.fields, leaves, strict=True):
+            if leaf is not None and leaf.dtype != field.dtype:
+                if (misfits := field.misfits(leaf)) is not None:
+                    misfits = misfits.any(axis=tuple(range(leading, leaf.ndim)))
+                    lost = misfits if lost is None else lost | misfits
+                leaf = leaf.astype(field.dtype)
+            if leaf is not None and is_narrow_float(field.dtype):
+                leaf = _without_gradient("item" + path, leaf)
+            values.append(leaf)
+        return self.structure.unflatten(values), lost
 
     def _match_by_key(self, root: str, item: PyTree) -> list[Any]:
         try:
@@ -343,12 +370,23 @@ def field_of(name: str, leaf: Any) -> Field:
     return Field(tuple(array.shape), dtype)
 
 
+def check_nesting(name: str, tree: PyTree) -> None:
+    """Refuses a pytree that is absurdly deep, or that holds itself."""
+    try:
+        depth = max((len(path) for path, _ in jax.tree.leaves_with_path(tree)), default=0)
+    except RecursionError:
+        depth = MAX_NESTING + 1
+    if depth > MAX_NESTING:
+        raise ValueError(f"{name} is nested more than {MAX_NESTING} levels deep. Flatten it.")
+
+
 def fields_of(example: PyTree) -> PyTree:
     """Returns the example with a `Field` in place of each leaf."""
 
     def field(path: Any, leaf: Any) -> Field:
         return field_of("example" + jax.tree_util.keystr(path), leaf)
 
+    check_nesting("example", example)
     if not jax.tree.leaves(example):
         raise ValueError("example holds no arrays. Pass one item like those that you will add.")
     if not isinstance(example, Step):

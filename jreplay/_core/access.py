@@ -27,7 +27,8 @@ def entries(buffer: Buffer, id: ArrayLike | None = None) -> Entries:
     """Returns the id, age and priority of everything that can be drawn.
 
     The shape is fixed, so it runs under `jit`: there is one row for each slot, and `valid` marks
-    the drawable ones. With `read`, it is how to go through epochs, or to draw by a law of your own.
+    the drawable ones. They come in the order of `contents`: stream by stream, oldest first. With
+    `read`, it is how to go through epochs, or to draw by a law of your own.
 
     Args:
         buffer: The buffer.
@@ -201,14 +202,8 @@ def overwrite(buffer: Buffer, id: jax.Array, leaves: list[Any], mask: Any) -> Bu
         return leaf.reshape(math.prod(shape), *leaf.shape[axes:])
 
     def local(shard: Shard, id: jax.Array, leaves: list[Any], mask: Any) -> Shard:
-        def values(is_written: jax.Array) -> tuple[PyTree, Any]:
-            pairs = zip(config.schema.fields, leaves, strict=True)
-            cast = [
-                (None, 0) if x is None else field.cast(flat(x), is_written) for field, x in pairs
-            ]
-            return config.schema.structure.unflatten(x for x, _ in cast), sum(n for _, n in cast)
-
+        values, lost = config.schema.cast([None if x is None else flat(x) for x in leaves], 1)
         flags = jnp.ones(shape, bool) if mask is None else flat(mask).astype(bool).reshape(shape)
-        return shard.rewrite(id.reshape(-1, 2), flags, values)
+        return shard.rewrite(id.reshape(-1, 2), flags, values, lost)
 
     return change(buffer, local, None, id, leaves, mask)

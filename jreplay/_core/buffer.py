@@ -23,7 +23,7 @@ from jreplay._core.config import (
     check_streams,
     layout_on,
 )
-from jreplay._core.shard import Shard
+from jreplay._core.shard import COUNTERS, Shard
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
@@ -114,6 +114,10 @@ class Buffer(Node):
         view, sampler = jax.tree.map(self._shown, (view, sampler))
         facts = [f"size={size}", *facts, f"view={view}", f"sampler={sampler}"]
         facts.append(f"when_full={config.when_full}")
+        if _is_on_hand(self._shard.ignored):
+            counts = np.asarray(self._shard.ignored)[..., COUNTERS.index("misfits")]
+            if counts.any():
+                facts.append(f"misfits={counts.reshape(*self._stacked, -1).sum(-1).tolist()}")
         if config.mesh is not None:
             facts.append(f"shards={config.peers.count}")
         if self._stacked:

@@ -126,7 +126,9 @@ def check_layout(layout: Any) -> Layout:
 def check_streams(streams: Any) -> Shape:
     """Accepts a number of streams or a shape."""
     axes = streams if isinstance(streams, tuple | list) else (streams,)
-    return tuple(checks.whole_number("streams", axis) for axis in axes)
+    shape = tuple(checks.whole_number("streams", axis, most=checks.MAX_STREAMS) for axis in axes)
+    checks.whole_number("The product of streams", math.prod(shape), most=checks.MAX_STREAMS)
+    return shape
 
 
 def check_capacity(capacity: Any, streams: Shape, view: View) -> int:

@@ -24,8 +24,8 @@ def contents(buffer: Buffer) -> PyTree:
     """Returns all that is stored, as NumPy arrays `[N, ...]`: stream by stream, oldest first.
 
     `Items` and `Windows` give the items; a `Reservoir`'s are in no particular order. The other
-    views give `Step`s, including those that cannot be drawn yet. N depends on the data, so this
-    runs on the host, outside `jit`.
+    views give `Step`s, including those that cannot be drawn yet. The last step of an open episode
+    is marked truncated. N depends on the data, so this runs on the host, outside `jit`.
 
     Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10, streams=2), jnp.array([[1, 10], [2, 20]]))

@@ -1,11 +1,15 @@
 """Plans, on the host, how a buffer's items or episodes are dealt to another number of streams."""
 
+import collections
 import heapq
 from typing import NamedTuple
 
 import numpy as np
 
-from jreplay._stores.tape import FIRST, STEP, TapeCensus
+from jreplay._stores.tape import FIRST, STEP, Extent, TapeCensus
+
+_MOST_WASTE = 0.05
+"""The share of the data that may be left out because the room that remains cannot take it."""
 
 
 class Deal(NamedTuple):
@@ -24,8 +28,6 @@ class Deal(NamedTuple):
     """The offset of the step's entry from its old stream's oldest entry, or -1."""
     slots: np.ndarray
     """`[new streams]`: the slots that each fills, less the blank steps."""
-    warning: str | None = None
-    """Says what is lost although the new streams have room."""
 
 
 def deal_items(held: np.ndarray, streams: int, slots: int) -> Deal:
@@ -51,24 +53,34 @@ class _Episode(NamedTuple):
     """The blank steps that stand in for a lost beginning. They keep the phase of the stride, and
     are forgotten after the write, which leaves the episode as overwriting would."""
 
+    @property
+    def slots(self) -> int:
+        return self.stop - self.start + 1
+
+    def entry_from(self, offset: int, stride: int) -> int:
+        """The first step from this one on at which a window may start."""
+        return offset + (self.start - self.blanks - offset) % stride
+
 
 def deal_episodes(
-    census: TapeCensus, stride: int, shows_starts: bool, streams: int, slots: int
+    census: TapeCensus, extent: Extent, shows_starts: bool, streams: int, slots: int
 ) -> Deal:
-    """Gives each episode, newest first, to the emptiest stream."""
-    episodes, entry = _episodes(census, stride, shows_starts)
-    room = [(-slots, stream) for stream in range(streams)]
-    hands: list[list[_Episode]] = [[] for _ in range(streams)]
-    for episode in episodes:
-        if not room or -room[0][0] < 2:
-            break
-        negated, stream = heapq.heappop(room)
-        if (excess := episode.stop - episode.start + 1 + negated) > 0:
-            blanks = (episode.blanks + excess - 1) % stride + 1
-            episode = episode._replace(start=episode.start + excess, blanks=blanks)
-        hands[stream].append(episode)
-        if not episode.blanks:  # Nothing may come before a lost beginning.
-            heapq.heappush(room, (negated + episode.stop - episode.start + 1, stream))
+    """Keeps the newest steps that fit, or refuses to leave out many while there is room."""
+    episodes, entry = _episodes(census, extent.stride, shows_starts)
+    most_waste = _MOST_WASTE * _slots_of(episodes)
+    hands, waste = _hands(episodes, extent, streams, slots)
+    if waste > most_waste:
+        fewer, still = slots, waste
+        while still > most_waste:
+            fewer = min(fewer - 1 - still // streams, max(map(_slots_of, hands)))
+            hands, still = _hands(episodes, extent, streams, fewer)
+        fewer = max(fewer, extent.back + extent.ahead + 1)
+        raise ValueError(
+            f"resize would leave out about {waste:,} steps although there is room. They belong to "
+            "episodes whose beginning is overwritten, and this view can keep only one of those in "
+            "a stream. Use more streams or, to go on without them, resize to "
+            f"capacity={fewer * streams} with these streams first."
+        )
 
     steps = max(sum(x.blanks + x.stop - x.start for x in hand) for hand in hands)
     source, offset = np.zeros((steps, streams), np.int32), np.full((steps, streams), -1, np.int32)
@@ -83,14 +95,55 @@ def deal_episodes(
             ends[end - 1, stream] = True
         mask[:end, stream] = True
     entry = np.where(offset < 0, -1, entry[source, offset])
-    used = np.array([_slots_of(hand) for hand in hands])
-    has_room, dealt = used.min() + 2 <= slots, sum(map(len, hands))
-    warning = _avoidable_loss(episodes, dealt, census, streams, slots) if has_room else None
-    return Deal(source, offset, mask, ends, entry, used, warning)
+    return Deal(source, offset, mask, ends, entry, np.array([_slots_of(hand) for hand in hands]))
+
+
+def _hands(
+    episodes: list[_Episode], extent: Extent, streams: int, slots: int
+) -> tuple[list[list[_Episode]], int]:
+    """Gives each episode, newest first, to the emptiest stream, and splits one that is too long.
+
+    Also returns the slots of what is left out, as far as there is room for them.
+    """
+    room = [(-slots, stream) for stream in range(streams)]
+    hands: list[list[_Episode]] = [[] for _ in range(streams)]
+    waiting, left_out = collections.deque(episodes), 0
+    while waiting and room:
+        episode, (negated, stream) = waiting.popleft(), room[0]
+        if episode.slots > -negated:
+            parts = _split(episode, -negated, extent)
+            if not parts:
+                left_out += episode.slots
+                continue
+            episode = parts[0]
+            waiting.extendleft(parts[1:])
+        hands[stream].append(episode)
+        if episode.blanks:  # Nothing may come before a lost beginning.
+            heapq.heappop(room)
+        else:
+            heapq.heapreplace(room, (negated + episode.slots, stream))
+    window = extent.back + max(extent.ahead, extent.stride)
+    usable = sum(max(slots - _slots_of(hand) - window, 0) for hand in hands)
+    return hands, min(left_out + _slots_of(list(waiting)), usable)
+
+
+def _split(episode: _Episode, slots: int, extent: Extent) -> list[_Episode]:
+    """Returns the newest part that fits so many slots and has a window, and then the rest.
+
+    The steps that this window reads back into are in both parts, so that it stays as it was.
+    """
+    entry = episode.entry_from(episode.stop + 1 - slots + extent.back, extent.stride)
+    if entry >= episode.stop:
+        return []
+    start = entry - extent.back
+    newer = episode._replace(start=start, blanks=(start - entry - 1) % extent.stride + 1)
+    first_entry = episode.start + (extent.back if episode.blanks else 0)
+    has_rest = episode.entry_from(first_entry, extent.stride) < entry
+    return [newer, episode._replace(stop=entry)] if has_rest else [newer]
 
 
 def _slots_of(hand: list[_Episode]) -> int:
-    return sum(episode.stop - episode.start + 1 for episode in hand)
+    return sum(episode.slots for episode in hand)
 
 
 def _episodes(
@@ -116,27 +169,3 @@ def _episodes(
     is_entry &= np.arange(is_entry.shape[1]) >= oldest_entry[:, None]
     episodes.sort(key=lambda x: (x.blanks > 0, stored[x.stream] - x.stop, -x.stream))
     return episodes, np.where(is_entry, is_entry.cumsum(axis=1, dtype=np.int32) - 1, -1)
-
-
-def _avoidable_loss(
-    episodes: list[_Episode], dealt: int, census: TapeCensus, streams: int, slots: int
-) -> str | None:
-    """Describes the large losses, which are usual in a task whose episodes are long or endless.
-
-    The first `dealt` episodes found a stream.
-    """
-    left = episodes[dealt:]
-    if lost := sum(x.blanks > 0 and x.stop + 1 == census.stored[x.stream] for x in left):
-        return (
-            f"resize leaves out all steps of {lost} streams, though there is room. Each holds one "
-            "episode whose beginning is overwritten, and this view can keep only one such episode "
-            "in a stream. To keep them all, do not lower the number of streams."
-        )
-    if too_long := [n for x in episodes[:dealt] if (n := _slots_of([x])) > slots]:
-        return (
-            f"resize leaves out at least {sum(too_long) - len(too_long) * slots:,} steps of "
-            "episodes that are longer than a new stream, though other streams have room. An "
-            "episode is never split among streams. For the longest to fit, use a capacity of "
-            f"{streams * max(too_long):,}."
-        )
-    return None

@@ -95,6 +95,8 @@ def batch_sizes(sizes: tuple[int, ...], batches: Any) -> tuple[tuple[int, Any], 
     """Returns the number and the `batch_size` of each buffer that gives rows."""
     if batches is not None:
         batches = checks.whole_number("batches", batches)
+    rows = sum(sizes) * (batches or 1)
+    checks.whole_number("The sum of sizes, over all batches,", rows, most=checks.MAX_BATCH)
     return tuple((i, (batches, size) if batches else size) for i, size in enumerate(sizes) if size)
 
 

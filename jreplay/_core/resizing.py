@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -41,10 +40,9 @@ def resize(
         capacity: As in `init`. Static.
         streams: New streams, as in `init`, for a run that resumes with more environments or fewer.
             This ends the open episodes. Episodes, or under `Items` the items, are then dealt to the
-            new streams, newest first, until those are full. An episode is never split among
-            streams: one that does not fit loses its beginning, with a warning if it is longer than
-            a stream and others have room. This runs on the host, outside `jit`. `Windows` and
-            `Reservoir` refuse it.
+            new streams, newest first, until those are full. An episode that does not fit is split,
+            and its earlier part truncated; no stack or burn-in changes. This runs on the host,
+            outside `jit`. `Windows` and `Reservoir` refuse it.
 
     Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
@@ -57,10 +55,7 @@ def resize(
         return reslot(buffer, check_resize(buffer, capacity), keep_ids=False)
     shape = check_new_streams(buffer, streams)
     slots = check_capacity(capacity, shape, buffer._shard.view)
-    deal = plan_deal(buffer, shape, slots)
-    if deal is not None and deal.warning:
-        warnings.warn(deal.warning, stacklevel=2)
-    return restream(buffer, shape, slots, deal)
+    return restream(buffer, shape, slots, plan_deal(buffer, shape, slots))
 
 
 def check_resize(buffer: Buffer, capacity: Any) -> int:
@@ -100,8 +95,8 @@ def plan_deal(buffer: Buffer, streams: Shape, slots: int) -> dealing.Deal | None
         )
     if isinstance(view, EpisodeView):
         census = verbs.census(buffer)._replace(newest_obs=None)
-        stride, shows_starts = view._extent().stride, view._shows_episode_starts
-        return dealing.deal_episodes(jax.device_get(census), stride, shows_starts, number, slots)
+        extent, shows_starts = view._extent(), view._shows_episode_starts
+        return dealing.deal_episodes(jax.device_get(census), extent, shows_starts, number, slots)
     held = buffer._config.slots - np.ravel(unused)
     store.check_deal(dropped=max(int(held.sum()) - number * slots, 0))
     return dealing.deal_items(held, number, slots)
@@ -146,7 +141,10 @@ def _empty(buffer: Buffer, config: Config) -> Buffer:
     def local(old: Shard) -> Shard:
         sampler = (Uniform() if old.priority is None else Prioritized())._checked()
         fields, streams = config.schema.tree(), config.local_streams
-        settings = old.view, jax.tree.map(jnp.asarray, sampler), Overwrite()
+        # The episodes are known, and the blank steps before a lost beginning must stay in theirs.
+        is_episodic = isinstance(old.view, EpisodeView)
+        view = old.view.replace(check_joins=False) if is_episodic else old.view
+        settings = view, jax.tree.map(jnp.asarray, sampler), Overwrite()
         return Shard.empty(fields, streams, config.slots, *settings, config.peers, config.layout)
 
     return Buffer(_shard=ask(buffer, local, SHARD), _config=config)

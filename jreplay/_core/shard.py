@@ -3,7 +3,6 @@
 Everything here is traced, and takes arguments that are already checked, with one flat stream axis.
 """
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -129,15 +128,18 @@ class Shard(Saved):
         index = mark_varying(self.sampler._empty(ring, layout), like=ring.held)
         return self.replace(index=index)._refreshed(iota(ring.positions))
 
-    def write(self, items: PyTree, mask: jax.Array, priority: jax.Array | None) -> Self:
+    def write(
+        self, items: PyTree, mask: jax.Array, lost: jax.Array | None, priority: jax.Array | None
+    ) -> Self:
         initial = self.sampler._initial_priority(self.index, self.peers)
         # Such a default can change at every step, unless all new items take it and show at once.
         is_constant = initial is None or (priority is None and isinstance(self.store, Table))
         if len(mask) > 1 and not is_constant:
-            steps = jax.tree.map(lambda x: x[:, None], (items, mask, priority))
+            steps = jax.tree.map(lambda x: x[:, None], (items, mask, lost, priority))
             return lax.scan(lambda shard, step: (shard.write(*step), None), self, steps)[0]
-        store, written = self.store.write(items, mask)
-        shard = self.replace(store=store).counted(rejected=written.rejected)
+        store, written = self.view._write(self.store, items, mask, lost)
+        misfits = written.breaks + (0 if lost is None else count(lost))
+        shard = self.replace(store=store).counted(rejected=written.rejected, misfits=misfits)
         if self.priority is None:
             return shard
         if priority is None or not self.sampler._uses_priorities:
@@ -191,6 +193,9 @@ class Shard(Saved):
         if self.peers.axes:
             key = jax.random.fold_in(key, self.peers.index())
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
+        if (is_possible := self.view._can_read(**overrides)) is not None:
+            nothing = Draw(jnp.asarray(NOWHERE), jnp.float32(0), jnp.float32(0))
+            draw = jax.tree.map(lambda x, y: jnp.where(is_possible, x, y), draw, nothing)
         return self._batch(draw, jax.random.fold_in(key, 0), overrides)
 
     def read(self, id: jax.Array, key: Any) -> Batch:
@@ -198,24 +203,23 @@ class Shard(Saved):
         return self.peers.merge(self._certain(self._position_of(id), key))
 
     def rewrite(
-        self, id: jax.Array, mask: jax.Array, values: Callable[[jax.Array], tuple[PyTree, Any]]
+        self, id: jax.Array, mask: jax.Array, values: PyTree, lost: jax.Array | None
     ) -> Self:
-        """Every shard gets all ids `[B]`, and a mask `[B, *window]`.
-
-        `values` takes flags for the rows to be written, and returns them all and their misfits.
-        """
+        """Every shard gets all ids `[B]`, and a mask `[B, *window]`. The rest is flat."""
         position = self._position_of(id)
         row = jnp.where(mask, self.view._rows(self.store, position), NOWHERE).reshape(-1)
-        leaves, misfits = values(row != NOWHERE)
+        misfits: jax.Array | int = 0
+        if lost is not None:
+            misfits, row = count(lost & (row != NOWHERE)), jnp.where(lost, NOWHERE, row)
         named = self._is_own(id) & mask.reshape(len(id), -1).any(axis=1)
-        shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), leaves))
+        shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), values))
         return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
 
     def entries(self, id: jax.Array | None) -> Entries:
         """Describes this shard's positions, or these ids on whichever shard they are."""
         if id is not None:
             return self.peers.merge(self._entries_at(self._position_of(id)))
-        position = iota(self.store.ring.positions)
+        position = self.store.oldest_first().reshape(-1)
         return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
 
     def _entries_at(self, position: jax.Array) -> Entries:
@@ -231,11 +235,13 @@ class Shard(Saved):
         )
 
     def chances(self) -> jax.Array:
-        """The probability with which a row of a batch is each of this shard's positions."""
+        """The probability with which a row of a batch is each of this shard's `entries`."""
         ring = self.store.ring
         mass = self.sampler._masses(self.index, ring, self.priority)
         mass = jnp.where(ring.is_ready(iota(ring.positions)), mass, 0)
-        return mass / jnp.where(mass.sum() > 0, mass.sum(), 1) / self.peers.count
+        chance = mass / jnp.where(mass.sum() > 0, mass.sum(), 1) / self.peers.count
+        position = self.store.oldest_first().reshape(-1)
+        return jnp.where(position == NOWHERE, 0, take(chance, position))
 
     def _first_prefix(self) -> jax.Array:
         """Users' ids number the prefixes over all shards, from 1. An id of zeros names nothing."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ from jreplay._core.running import ask, batch_splits, change, rebuild
 from jreplay._core.shard import Shard
 from jreplay._kernels import Layout
 from jreplay._samplers.base import Sampler
+from jreplay._stores.tape import Tape
 from jreplay._views.base import View
 
 
@@ -56,8 +58,7 @@ def add(
         >>> print(jreplay.size(buffer))
         2
     """
-    args = check_write(check_buffer(buffer), item, mask, priority, timed=False)
-    return write(buffer, *args, timed=False)
+    return _check_and_write(buffer, item, mask, priority, timed=False)
 
 
 def extend(
@@ -80,8 +81,18 @@ def extend(
         >>> print(jreplay.size(buffer))
         60
     """
-    args = check_write(check_buffer(buffer), items, mask, priority, timed=True)
-    return write(buffer, *args, timed=True)
+    return _check_and_write(buffer, items, mask, priority, timed=True)
+
+
+def _check_and_write(
+    buffer: Buffer, items: PyTree, mask: Any, priority: Any, *, timed: bool
+) -> Buffer:
+    config = check_buffer(buffer)
+    leaves, mask, priority = check_write(config, items, mask, priority, timed=timed)
+    for path, field, leaf in zip(config.schema.paths, config.schema.fields, leaves, strict=True):
+        if leaf.dtype != field.dtype and checks.is_traced(field.misfits(leaf)):
+            buffer._shard.view._check_may_lose("item" + path, field.dtype, leaf.dtype)
+    return write(buffer, leaves, mask, priority, timed=timed)
 
 
 def check_write(
@@ -104,26 +115,42 @@ def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed:
     """The compiled part of `add` and `extend`."""
     config = buffer._config
     config.check_whole("What is written", (leaves, mask, priority))
-    lead = (len(leaves[0]) if timed else 1, config.local_streams)
+    steps = len(leaves[0]) if timed else 1
 
     def local(shard: Shard, leaves: list[Any], mask: Any, priority: Any) -> Shard:
-        mask, misfits = _local_mask(mask, lead)
-        values = []
-        for field, leaf in zip(config.schema.fields, leaves, strict=True):
-            value, lost = field.cast(leaf.reshape(lead + field.shape), mask)
-            values.append(value)
-            misfits += lost
+        items, mask, lost = _local_items(config, steps, leaves, mask)
         if priority is not None:
-            priority = _local_priority(priority).reshape(lead)
-        items = config.schema.structure.unflatten(values)
-        return shard.write(items, mask, priority).counted(misfits=misfits)
+            priority = _local_priority(priority).reshape(mask.shape)
+        return shard.write(items, mask, lost, priority)
 
-    return change(buffer, local, int(timed), leaves, mask, priority) if lead[0] else buffer
+    return change(buffer, local, int(timed), leaves, mask, priority) if steps else buffer
 
 
-def _local_mask(mask: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:
-    everywhere = jnp.ones(shape, bool)
-    return (everywhere, 0) if mask is None else FLAG.cast(mask.reshape(shape), everywhere)
+@functools.partial(jax.jit, static_argnames="timed")
+def breaks(buffer: Buffer, leaves: list[Any], mask: Any, *, timed: bool) -> jax.Array:
+    """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""
+    config, steps = buffer._config, len(leaves[0]) if timed else 1
+
+    def local(shard: Shard, leaves: list[Any], mask: Any) -> jax.Array:
+        assert isinstance(shard.store, Tape)
+        items, mask, _ = _local_items(config, steps, leaves, mask)
+        return shard.store.cuts(items, mask, jnp.zeros_like(mask), check_joins=True).before
+
+    return config.run(local, (buffer._shard, leaves, mask), (SHARD, int(timed), int(timed)), 1)
+
+
+def _local_items(
+    config: Config, steps: int, leaves: list[Any], mask: Any
+) -> tuple[PyTree, jax.Array, jax.Array | None]:
+    """Returns items and their mask, `[T, streams]`, and which of them do not fit, if any may."""
+    lead, pairs = (steps, config.local_streams), zip(config.schema.fields, leaves, strict=True)
+    items, lost = config.schema.cast([leaf.reshape(lead + field.shape) for field, leaf in pairs], 2)
+    mask = _local_mask(mask, lead)
+    return items, mask, None if lost is None else lost & mask
+
+
+def _local_mask(mask: Any, shape: Shape) -> jax.Array:
+    return jnp.ones(shape, bool) if mask is None else mask.reshape(shape).astype(bool)
 
 
 def _local_priority(priority: jax.Array) -> jax.Array:
@@ -147,8 +174,8 @@ def sample(
         batch_size: B, or `(K, B)` for K batches to scan over. Each is as if drawn alone: a fair
             sample, with weights normalized among its own rows. Static.
         beta: Overrides the sampler's `beta`, so that a schedule can anneal it. May be traced.
-        n: Overrides the `n` of `Transitions`, and is at most that. It may be traced, and is then
-            clipped to that range. What can be drawn still follows the view's own `n`.
+        n: Overrides the `n` of `Transitions`, and is at most that. It may be traced: outside that
+            range, no row is then `valid`. What can be drawn still follows the view's own `n`.
         gamma: Overrides the `gamma` of `Transitions` or `Hindsight`. May be traced.
 
     Returns:
@@ -178,10 +205,12 @@ def check_sample(
 def check_batch_shape(batch_size: Any) -> Shape:
     """Accepts `B` or `(K, B)`."""
     if not isinstance(batch_size, tuple | list):
-        return (checks.whole_number("batch_size", batch_size),)
+        return (checks.whole_number("batch_size", batch_size, most=checks.MAX_BATCH),)
     if len(batch_size) != 2:
         raise ValueError(f"batch_size must be B, or (K, B) for K batches, got {batch_size!r}.")
-    return tuple(checks.whole_number(f"batch_size[{i}]", n) for i, n in enumerate(batch_size))
+    shape = tuple(checks.whole_number(f"batch_size[{i}]", n) for i, n in enumerate(batch_size))
+    checks.whole_number("The product of batch_size", math.prod(shape), most=checks.MAX_BATCH)
+    return shape
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -356,7 +385,8 @@ def _clear(buffer: Buffer) -> Buffer:
 def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
     """Returns the buffer with its open episodes ended, as if their last step had been truncated.
 
-    Call it after resetting environments by hand. It does nothing under `Items` and `Windows`.
+    The next step would end them too, unless its `obs` is the last `next_obs`. This does it for
+    certain, and at once. It does nothing under `Items` and `Windows`.
 
     Args:
         buffer: The buffer.
@@ -375,8 +405,7 @@ def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
 @jax.jit
 def _truncate(buffer: Buffer, mask: Any) -> Buffer:
     def local(shard: Shard, mask: Any) -> Shard:
-        mask, misfits = _local_mask(mask, (buffer._config.local_streams,))
-        return shard.truncate(mask).counted(misfits=misfits)
+        return shard.truncate(_local_mask(mask, (buffer._config.local_streams,)))
 
     buffer._config.check_whole("mask", mask)
     return change(buffer, local, 0, mask)
@@ -433,8 +462,12 @@ def pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
         >>> print(batch.data, batch.valid)
         [1 2 0] [ True  True False]
     """
-    check_buffer(buffer)
-    return _pop(buffer, checks.whole_number("count", count))
+    return _pop(buffer, check_pop(check_buffer(buffer), count))
+
+
+def check_pop(config: Config, count: Any) -> int:
+    """Accepts the items to take from each stream."""
+    return checks.whole_number("count", count, most=checks.MAX_BATCH // math.prod(config.streams))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -8,7 +8,7 @@ a platform.
 
 from jreplay._kernels.chunks import in_chunks
 from jreplay._kernels.cpu import fetch, fetch_windows, in_halves, materialize
-from jreplay._kernels.gpu import largest_and_counts, store_together
+from jreplay._kernels.gpu import largest_and_counts, once, store_together
 from jreplay._kernels.indexing import (
     NOWHERE,
     count,
@@ -49,6 +49,7 @@ __all__ = [
     "largest_and_counts",
     "mass_of",
     "materialize",
+    "once",
     "only_last",
     "put",
     "put_all",

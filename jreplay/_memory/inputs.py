@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
-from jreplay._base.schema import LeadingAxes, Shape, as_array, is_key
+from jreplay._base.schema import LeadingAxes, Shape, as_array, check_nesting, is_key
 from jreplay._compat import versions
 
 _CONFIG: Any = jax.config
@@ -65,6 +65,7 @@ def example_from(items: PyTree, streams: Shape, timed: bool) -> PyTree:
             "items must be one pytree of arrays [T, ...], got a list. Stack a list of items with "
             "jax.tree.map(lambda *x: np.stack(x), *items); if one item is a list, pass example."
         )
+    check_nesting("item", items)
     lead = LeadingAxes(streams, timed)
 
     def strip(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:

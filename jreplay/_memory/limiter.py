@@ -1,6 +1,7 @@
 """Keeps threads that add and threads that sample in step, as Reverb's rate limiter does."""
 
 import dataclasses
+import logging
 import math
 import numbers
 import threading
@@ -10,9 +11,9 @@ from typing import Any
 
 from jreplay._base import checks
 
-_PATIENCE = 5.0
-"""The seconds that a thread which seems to be alone gives another to make its first call."""
+_LONG_WAIT = 10.0
 _POLL = 0.25
+"""A thread that ends wakes no one."""
 _OTHER = {"add": "sample", "sample": "add"}
 
 
@@ -96,10 +97,9 @@ class Limiter:
 
     def __init__(self, limit: RateLimit, lock: Any) -> None:
         self.limit, self._changed = limit, threading.Condition(lock)
-        self._callers: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
         self._blocked: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
         """The threads that wait without a timeout."""
-        self._maker = threading.current_thread()
+        self._has_logged: set[str] = set()
         self._added = self._drawn = 0
 
     def restart(self, stored: int) -> None:
@@ -124,53 +124,35 @@ class Limiter:
 
     def wait(self, method: str, timeout: float | None, is_empty: Callable[[], bool]) -> None:
         """Returns when "add" or "sample" may go on. `is_empty` raises if the memory is closed."""
-        if (thread := threading.current_thread()) not in self._callers[method]:
-            self._callers[method] = {thread, *(x for x in self._callers[method] if x.is_alive())}
-        start = last_hope = time.monotonic()
+        thread, start, other = threading.current_thread(), time.monotonic(), _OTHER[method]
         try:
             while not self._may(method, is_empty()):
-                now, pause = time.monotonic(), _POLL
-                if timeout is not None:
-                    if (pause := min(pause, start + timeout - now)) <= 0:
-                        raise TimeoutError(
-                            f"{method} waited {timeout:g} s for {_OTHER[method]}: {self._counts()}."
-                        )
-                else:
+                waited = time.monotonic() - start
+                if timeout is None:
                     self._blocked[method].add(thread)
-                    if not self._seems_alone(thread, method):
-                        last_hope = now
-                    if now - last_hope >= _PATIENCE or threading.active_count() == 1:
-                        raise self._endless(thread, method)
-                self._changed.wait(pause)
+                    self._check_hope(method)
+                elif waited >= timeout:
+                    raise TimeoutError(
+                        f"{method} waited {timeout:g} s for {other}: {self._counts()}."
+                    )
+                if waited >= _LONG_WAIT and method not in self._has_logged:
+                    self._has_logged.add(method)
+                    logging.getLogger("jreplay").warning(
+                        "Memory.%s has waited %d s for another thread to call %s: %s.",
+                        *(method, waited, other, self._counts()),
+                    )
+                self._changed.wait(_POLL if timeout is None else min(_POLL, timeout - waited))
         finally:
             self._blocked[method].discard(thread)
 
-    def _seems_alone(self, thread: threading.Thread, method: str) -> bool:
-        """A notebook or a progress bar has threads too, so their number does not always tell."""
-        callers = self._callers[_OTHER[method]]
-        alive = {x for x in callers if x.is_alive()}
-        if alive - self._blocked[method]:
-            return False
-        if callers:
-            return thread in alive or not alive
-        return thread is self._maker and method == "add"  # Its loop may not have drawn yet.
-
-    def _endless(self, thread: threading.Thread, method: str) -> RuntimeError:
-        other = _OTHER[method]
-        if self._callers[other] - {thread}:
-            reason = (
-                f"every other thread that called {other} has ended or waits in {method} too. "
-                "Call close when the work is done."
+    def _check_hope(self, method: str) -> None:
+        """Any thread that does not wait here too may yet end the wait."""
+        if not any(x.is_alive() for x in set(threading.enumerate()) - self._blocked[method]):
+            raise RuntimeError(
+                f"{method} would wait for ever: {self._counts()}, and no other thread is left to "
+                f"call {_OTHER[method]}. In one thread, leave out samples_per_insert and set the "
+                "ratio in your loop. With several, call close when the work is done."
             )
-        else:
-            reason = (
-                f"no other thread has called {other}. In one thread, leave out samples_per_insert "
-                "and set the ratio in your loop."
-            )
-        return RuntimeError(
-            f"{method} would wait for ever: {self._counts()}, and {reason} If another thread is "
-            "only slow to start, pass a timeout, which may be math.inf."
-        )
 
     def _counts(self) -> str:
         return (

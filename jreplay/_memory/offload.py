@@ -6,9 +6,7 @@ eviction rule knows of the pools. A row is freed when a sweep finds that no slot
 
 import dataclasses
 import functools
-import inspect
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ import numpy as np
 
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Field, Schema
+from jreplay._base.warn import warn
 from jreplay._core.buffer import Buffer, state_of
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
@@ -42,14 +41,6 @@ def _row_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize if is_plain(field.dtype) else 0
 
 
-def _frames_to_user() -> int:
-    """Returns the `stacklevel` of the nearest caller outside this package."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith("jreplay."):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
 def _saved_leaves(schema: Schema, view: View) -> dict[str, int]:
     """Returns the leaves that views only move about, by their names in a checkpoint."""
     tree = schema.structure.unflatten(range(len(schema.fields)))
@@ -74,10 +65,9 @@ class Offload:
             if _row_bytes(schema.fields[leaf]) >= storage.least_bytes
         }
         if not large:
-            warnings.warn(
+            warn(
                 f"{storage.option} has no effect: it applies to leaves of {storage.least_bytes} "
-                "bytes or more, and the item has none.",
-                stacklevel=_frames_to_user(),
+                "bytes or more, and the item has none."
             )
         self._names, self._fields = tuple(large), [schema.fields[leaf] for leaf in large.values()]
         self.pools = storage.pools(list(map(_row_bytes, self._fields)), config.capacity)
@@ -104,6 +94,10 @@ class Offload:
         field = self._fields[pool]
         lead = leaf.shape[: leaf.ndim - len(field.shape)]
         return np.ascontiguousarray(leaf).reshape(*lead, math.prod(field.shape)).view(np.uint8)
+
+    def as_values(self, pool: int, rows: np.ndarray) -> np.ndarray:
+        """Returns rows of bytes in their leaf's dtype, still flat."""
+        return rows.view(self._fields[pool].dtype)
 
     def stow(self, pool: int, leaf: np.ndarray, mask: Any = True) -> np.ndarray:
         """Stores the unmasked rows of a leaf, and returns their numbers."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jreplay._base.joins import differs
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
 from jreplay._base.schema import Shape
@@ -18,6 +19,7 @@ from jreplay._core.buffer import Buffer, config_of, static_view
 from jreplay._core.config import Config
 from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._memory import placement
+from jreplay._memory.continuity import latest_steps
 from jreplay._memory.inputs import read_on_host, to_host
 from jreplay._memory.offload import Offload, Offloaded
 from jreplay._memory.state import State
@@ -39,7 +41,6 @@ class OffloadedState(State):
     """`buffer` holds what `offload` keeps."""
 
     offload: Offload
-    _frames_in_write, _frames_in_resize = 6, 4
 
     def __init__(
         self, buffer: Buffer, device: Any, offload: Offload, *, is_new: bool = False
@@ -97,12 +98,13 @@ class OffloadedState(State):
             for x in (obs, next_obs)
         )
         later = rows.add(next_obs, taken)
-        # Time 0 is the step before this write. `latest[t]` is each stream's last step up to time t.
-        latest = np.zeros((len(taken) + 1, self._streams), int)
-        latest[1:] = np.maximum.accumulate(taken * np.arange(1, len(latest))[:, None])
+        latest = latest_steps(taken)
         known = np.concatenate([before.rows[None], next_obs])[latest, stream]
         numbers = np.concatenate([before.numbers[None], later])[latest, stream]
         repeats = (obs == known[:-1]).all(axis=-1)
+        if self.stage.joins and not repeats.all():  # The buffer can compare only row numbers.
+            given, expected = (self.offload.as_values(pool, x) for x in (obs, known[:-1]))
+            repeats |= ~differs(given, expected, leading=2)
         own = np.where(repeats, numbers[:-1], rows.add(obs, taken & ~repeats))
         newest = Newest(known[-1].copy(), numbers[-1].copy())
         return own.reshape(mask.shape), later.reshape(mask.shape), newest

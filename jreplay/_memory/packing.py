@@ -12,7 +12,6 @@ from jreplay._base.records import Step
 from jreplay._core.config import Config
 from jreplay._memory import calls, record
 from jreplay._memory.calls import Call
-from jreplay._memory.continuity import Observed, digest
 from jreplay._memory.inputs import to_host
 from jreplay._memory.tally import Flags
 
@@ -30,7 +29,7 @@ class Packer:
         self.most_steps = 4 ** (max(fitting.bit_length() - 1, 0) // 2)
         self._everywhere = b"\1" * streams
         self._odd = [i for i, field in enumerate(schema.fields) if not record.is_plain(field.dtype)]
-        self._structure, self._dtypes = schema.structure, [x.dtype for x in schema.fields]
+        self._structure = schema.structure
         self._usual = [
             (np.ndarray, field.dtype, config.streams + field.shape) for field in schema.fields
         ]
@@ -38,7 +37,6 @@ class Packer:
         if is_episodic:
             numbers: Step = schema.structure.unflatten(range(len(schema.fields)))
             self._ends = numbers.terminated, numbers.truncated
-            self._obs, self._next_obs = map(jax.tree.leaves, (numbers.obs, numbers.next_obs))
 
     def exact(self, item: PyTree) -> Call | None:
         """Returns the write of one item if it needs no checks: NumPy arrays, just as stored."""
@@ -72,20 +70,6 @@ class Packer:
         """Fetches the flags of a write from a device, where they may be numbers of any type."""
         ends = [_as_bytes(leaves[i]) for i in self._ends]
         return Flags(self._everywhere * steps if mask is None else _as_bytes(mask), *ends)
-
-    def observed(self, write: Call) -> Observed:
-        assert write.flags is not None
-        obs, next_obs = ([write.pieces[i] for i in side] for side in (self._obs, self._next_obs))
-        return Observed(obs, next_obs, write.flags, is_digest=False)
-
-    def digested(self, leaves: list[Any], flags: Flags) -> Observed:
-        """Like `observed`, for leaves that are too large to fetch."""
-        dtypes, rows = tuple(self._dtypes[i] for i in self._obs), len(flags.mask)
-        sides = (
-            digest([leaves[i] for i in side], dtypes, rows) for side in (self._obs, self._next_obs)
-        )
-        obs, next_obs = ([to_host(side).tobytes()] for side in list(sides))
-        return Observed(obs, next_obs, flags, is_digest=True)
 
 
 def _as_bytes(flags: Any) -> bytes:

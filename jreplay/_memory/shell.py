@@ -37,7 +37,7 @@ from jreplay._core.buffer import (
 from jreplay._core.config import check_capacity, check_streams
 from jreplay._debug.plot import plot
 from jreplay._io.checkpoint import verbs as checkpoint
-from jreplay._memory import placement
+from jreplay._memory import placement, processes
 from jreplay._memory.inputs import check_untraced, example_from, read_on_host, to_host
 from jreplay._memory.limiter import ClosedError, Limiter, RateLimit, check_limit, check_timeout
 from jreplay._memory.offload import Offload
@@ -69,7 +69,8 @@ class Memory:
     Args:
         capacity: As in `init`. With None, the memory grows and never drops anything.
         example: As in `init`. By default the first item sets the shapes and dtypes.
-        seed: Seeds the draws.
+        seed: Seeds the draws. By default they are independent of every other memory's, and the
+            same in each run of a script that makes its memories in the same order.
         device: Where to keep the storage: a `jax.Device`, or a platform such as `"cpu"`. Batches
             still arrive on the default device.
         streams: As in `init`.
@@ -104,7 +105,7 @@ class Memory:
         capacity: int | float | None,
         *,
         example: PyTree = None,
-        seed: int = 0,
+        seed: int | None = None,
         device: Any = None,
         streams: int | tuple[int, ...] = (),
         view: View = Items(),
@@ -126,8 +127,9 @@ class Memory:
             "sharding": sharding,
         }
         self._device = placement.check_device(device)
-        self._key = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
+        self._key = _first_key(seed, is_sharded=sharding is not None)
         self._lock = threading.RLock()  # A signal handler may call while its thread holds this.
+        processes.keep_here(self)
         self._state: State | None = None
         self._capacity = self._check_capacity(capacity, self._options["streams"])
         self.load = _refuse_load  # type: ignore[method-assign]
@@ -141,7 +143,7 @@ class Memory:
         cls,
         buffer: Buffer,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         device: Any = None,
         directory: str | os.PathLike[str] | None = None,
         compress: bool = False,
@@ -164,11 +166,12 @@ class Memory:
                 )
 
     @classmethod
-    def _fit_for(cls, buffer: Buffer, seed: int, device: Any) -> Self:
+    def _fit_for(cls, buffer: Buffer, seed: int | None, device: Any) -> Self:
         config = check_buffer(buffer)
         if device is not None and config.mesh is not None:
             raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
-        memory = cls(None, seed=seed, device=device, streams=config.streams)
+        memory = cls(None, seed=0, device=device, streams=config.streams)
+        memory._key = _first_key(seed, is_sharded=config.mesh is not None)
         memory._capacity = config.capacity
         return memory
 
@@ -207,7 +210,7 @@ class Memory:
         """Returns a new memory that goes on exactly as the saved one would have.
 
         Args:
-            path: A folder from `Memory.save`, or from `jreplay.save`: then the seed is 0.
+            path: A folder from `Memory.save`, or from `jreplay.save`: then the memory is unseeded.
             like: As in `jreplay.load`, or a memory that has its example. The capacity of a memory
                 that grows need not match.
             device: As in `Memory`. By default that of `like`.
@@ -234,7 +237,7 @@ class Memory:
             offload_for = functools.partial(Offload, storage=storage) if storage else None
             with placement.default_device(device):
                 buffer, facts, offload = checkpoint.read(path, like, True, offload_for)
-            memory = cls._fit_for(buffer, 0, device)
+            memory = cls._fit_for(buffer, None, device)
             memory._state, memory._storage = memory._state_for(buffer, offload), storage
         memory._set_limit(limit)
         if facts is not None:
@@ -416,7 +419,7 @@ class Memory:
         """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
         check_untraced()
         with self._alone():
-            return self._deliver(self._existing("pop").pop(checks.whole_number("count", count)))
+            return self._deliver(self._existing("pop").pop(count))
 
     def clear(self) -> None:
         """Empties the memory, as `jreplay.clear` does."""
@@ -525,6 +528,7 @@ class Memory:
         compress, limit = state.pop("_compress", False), state.pop("_limit", None)
         vars(self).update(state, _device=device, _key=_as_number(state["_key"]))
         self._lock = threading.RLock()
+        processes.keep_here(self)
         self._storage = check_storage(None, compress, is_sharded=False)
         if self._storage:
             self._state = buffer and state_from(buffer, device, self._storage)
@@ -612,6 +616,7 @@ class Memory:
                 self._state = None if self._is_closed else state  # A signal handler may close it.
                 if self._limiter:
                     self._limiter.count(added=count)
+            state.review(count)
 
     def _check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
         """Also refuses to let a reservoir grow."""
@@ -695,6 +700,12 @@ def _is_sharded(buffer: Any) -> bool:
 def _refuse_load(*_: Any, **__: Any) -> Any:
     """Hides the class method on an instance, where it would seem to load in place."""
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
+
+
+def _first_key(seed: Any, *, is_sharded: bool) -> int:
+    if seed is None:
+        return processes.next_key(is_sharded=is_sharded)
+    return checks.whole_number("seed", seed, least=0, most=2**32 - 1)
 
 
 def _next(key: int) -> int:

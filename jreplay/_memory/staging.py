@@ -10,6 +10,7 @@ change. Everything else needs signal handlers to be `Deferred`.
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ import jax
 
 from jreplay._base.signals import Deferred
 from jreplay._compat import versions
-from jreplay._core.buffer import Buffer, config_of, state_of
+from jreplay._core.buffer import Buffer, config_of, state_of, static_view
 from jreplay._memory import calls
 from jreplay._memory.calls import Call
+from jreplay._memory.continuity import Joins
 from jreplay._memory.packing import MOST_BYTES, Packer
 from jreplay._memory.program import Plan, Program, program_for
 from jreplay._memory.tally import Tally
@@ -39,6 +41,10 @@ class Stage:
     def __init__(self, buffer: Buffer, *, is_episodic: bool) -> None:
         self._adopt(buffer)
         self.packer = Packer(self.config, is_episodic)
+        checks_joins = getattr(static_view(buffer), "check_joins", False)
+        streams = math.prod(self.config.streams)
+        self.joins = Joins(self.config.schema, streams) if checks_joins else None
+        """Like the tally, it lags until the staged writes are counted."""
         self._calls: list[Call] = []
         self._steps = self._tallied = 0
         self._has_x64 = _CONFIG.jax_enable_x64
@@ -58,17 +64,19 @@ class Stage:
     @property
     def tally(self) -> Tally:
         """The tally, with the staged writes counted."""
-        self._count()
+        self.count()
         return self._tally
 
     @tally.setter
     def tally(self, tally: Tally) -> None:
         self._tally = tally
 
-    def _count(self) -> None:
+    def count(self) -> None:
+        """Brings the tally and the joins up to the staged writes."""
         for call in self._calls[self._tallied :]:
             if call.flags is not None:
-                self._tally.write(call.flags)
+                flags = self.joins.follow(call.pieces, call.flags) if self.joins else call.flags
+                self._tally.write(flags)
         self._tallied = len(self._calls)
 
     def append(self, call: Call, steps: int = 0) -> None:
@@ -89,7 +97,7 @@ class Stage:
 
         If there is no room for one, it and the later ones stay staged, but for `last`.
         """
-        self._count()
+        self.count()
         waiting = calls.merged(self._calls)
         if waiting and last is not None and len(waiting) < _LONGEST_PLAN:
             plan = tuple([call[:2] for call in (*waiting, last)])

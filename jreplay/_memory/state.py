@@ -5,8 +5,6 @@ need signal handlers to be `Deferred`.
 """
 
 import math
-import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,13 +16,15 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries
 from jreplay._base.schema import Shape, as_array
 from jreplay._base.signals import Deferred
+from jreplay._base.warn import warn
 from jreplay._compat import versions
 from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
-from jreplay._memory import calls, continuity, tally
+from jreplay._memory import calls, tally
 from jreplay._memory.calls import Call
+from jreplay._memory.continuity import Joins
 from jreplay._memory.inputs import FewShapes, read_on_host, to_host
 from jreplay._memory.packing import MOST_BYTES
 from jreplay._memory.placement import check_room, moved
@@ -35,6 +35,7 @@ from jreplay._views.items import Items
 
 _LARGE_LEAF = 2**18
 """The bytes from which a leaf is worth leaving on its device."""
+_FIRST_REVIEW = 8
 _ROW_BYTES = 25
 """What a row of a batch has besides its data."""
 
@@ -45,9 +46,6 @@ class State:
     """`buffer` must be the only owner of its arrays, and on `device` if that is given."""
 
     offload: Any = None
-    _frames_in_write = 5
-    """How far a warning's source, the user's call of `add`, is from `_follow`."""
-    _frames_in_resize = 3
 
     def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
         self._device, self._streams = device, math.prod(buffer.streams)
@@ -55,7 +53,7 @@ class State:
         self._is_episodic = isinstance(self.view, EpisodeView)
         self.stage = Stage(buffer, is_episodic=self._is_episodic)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
-        self._has_warned = False
+        self._written, self._next_review = 0, float(_FIRST_REVIEW)
         self._start_counting()
         if not is_new:
             self._take_census()
@@ -70,8 +68,8 @@ class State:
 
     def _start_counting(self) -> None:
         self.stage.tally = tally.of_nothing(self.view, self.stage.config.slots, self._streams)
-        self._open: continuity.OpenEpisodes | None = None
-        self._is_resumed = False
+        if self.stage.joins:
+            self.stage.joins.clear()
         self._room = 0
         """Every stream has at least this much space, known without asking the tally."""
 
@@ -79,8 +77,8 @@ class State:
         census = jax.tree.map(to_host, verbs.census(self.stage.buffer()))
         self._start_counting()
         self.stage.tally = tally.of_census(self.view, self.stage.config.slots, census)
-        if self._is_episodic:
-            self._open, self._is_resumed = continuity.OpenEpisodes.of(census), True
+        if self.stage.joins:
+            self.stage.joins.resume(census.newest_obs, census.elapsed > 0)
 
     def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> int:
         """Returns the number of items that the mask let in."""
@@ -94,22 +92,17 @@ class State:
             writes = [] if is_on_device else stage.packer.writes(*args, steps)
         flags = None if writes else stage.packer.flags(steps, args[0], args[1])
         count = sum([x.mask.count(1) for x in [flags, *(call.flags for call in writes)] if x])
-        still_open = None
-        if self._is_episodic and not self._has_warned:
-            observed = map(stage.packer.observed, writes)
-            still_open = self._follow(
-                [stage.packer.digested(args[0], flags)] if flags else observed
-            )
+        if writes and stage.joins and not stage.joins.is_known:
+            with Deferred():
+                self._resume_joins(stage.joins)
         if grows:
             self._reserve(steps * self.view._slots_per_step)
-        self._open = None  # So that an interruption below cannot lead to a false warning.
         if flags:
             self._write_from_device(args, flags, timed)
         elif len(writes) == 1:
             stage.append(writes[0], steps)
         else:
             self._write_in_parts(writes)
-        self._open, self._is_resumed = still_open, False
         return count
 
     def _checked(
@@ -122,8 +115,7 @@ class State:
             array = as_array(name, value)
             if isinstance(array, np.ndarray):
                 return array
-            # The first step after a load comes to the host, to be compared with the last one.
-            is_large = array.size * array.dtype.itemsize >= _LARGE_LEAF and not self._is_resumed
+            is_large = array.size * array.dtype.itemsize >= _LARGE_LEAF
             if is_large and self._writes_on_device.admit(array.shape[:timed]):
                 on_device.append(name)
                 return array
@@ -132,16 +124,26 @@ class State:
         args = verbs.check_write(self.stage.config, items, mask, priority, timed=timed, read=read)
         return args, bool(on_device)
 
-    def _follow(self, writes: Iterable[continuity.Observed]) -> continuity.OpenEpisodes | None:
-        """Returns the episodes that are open after these writes, and warns if one jumps."""
-        still_open = self._open
-        for observed in writes:
-            still_open, stream = continuity.follow(still_open, observed, self._streams)
-            if stream is not None:
-                warnings.warn(continuity.MESSAGE.format(stream), stacklevel=self._frames_in_write)
-                self._has_warned = True
-                break
-        return still_open
+    def _resume_joins(self, joins: Joins) -> None:
+        joins.resume(
+            *jax.tree.map(to_host, self.stage.run(calls.other(calls.READ, _open_episodes)))
+        )
+
+    def review(self, written: int) -> None:
+        """Says once if most steps break. Looking counts the staged writes, so it does so seldom."""
+        self._written += written
+        if self._written >= self._next_review and (joins := self.stage.joins):
+            with Deferred():
+                self.stage.count()
+            is_usual = 2 * joins.breaks > joins.steps
+            self._next_review = math.inf if is_usual else 2 * self._written
+            if is_usual:
+                warn(
+                    f"In {joins.breaks:,} of {joins.steps:,} steps, obs is not the next_obs of the "
+                    "step before, so each began a new episode and takes two slots. If they are "
+                    "shuffled, use view=Items(). If you normalize, store the raw observations. If "
+                    "obs is to replace next_obs, give the view check_joins=False."
+                )
 
     def _reserve(self, needed: int) -> None:
         """Grows the buffer if a write of so many slots could drop anything."""
@@ -167,8 +169,14 @@ class State:
     def _write_from_device(self, arrays: tuple[Any, ...], flags: tally.Flags, timed: bool) -> None:
         """Runs at once, because the user may donate these arrays next."""
         with Deferred():
-            self.stage.run(calls.other(calls.CHANGE, verbs.write, *self._here(arrays), timed=timed))
-            self.stage.tally.write(flags)
+            stage, arrays = self.stage, self._here(arrays)
+            if stage.joins:
+                breaks = stage.run(calls.other(calls.READ, verbs.breaks, *arrays[:2], timed=timed))
+                flags = flags._replace(breaks=to_host(breaks).tobytes())
+            stage.run(calls.other(calls.CHANGE, verbs.write, *arrays, timed=timed))
+            stage.tally.write(flags)
+            if stage.joins:
+                stage.joins.skip(flags)
 
     def update(self, id: Any, priority: Any, mask: Any) -> None:
         id, priority, mask = verbs.check_update(id, priority, mask)
@@ -226,6 +234,7 @@ class State:
         return arrays if self._device is None else jax.device_put(arrays, self._device)
 
     def pop(self, count: int) -> Batch:
+        count = verbs.check_pop(self.stage.config, count)
         if isinstance(self.view, Items):  # Otherwise the verb refuses, and says why.
             self._check_batch(count * self._streams)
         batch = self.stage.run(calls.other(calls.POP, verbs.pop, count=count))
@@ -248,7 +257,8 @@ class State:
         if self._is_episodic:
             self.stage.run(calls.other(calls.CHANGE, _truncate, mask))
             self.stage.tally.truncate(mask)
-            self._open = self._open and self._open.truncated(mask)
+            if self.stage.joins:
+                self.stage.joins.truncate(mask)
 
     def resize(self, capacity: int) -> None:
         self._reslot(resizing.check_resize(self.stage.buffer(), capacity), keep_ids=False)
@@ -260,8 +270,6 @@ class State:
         shape = resizing.check_new_streams(buffer, streams)
         slots = buffer.capacity if capacity is None else check_capacity(capacity, shape, self.view)
         deal = resizing.plan_deal(buffer, shape, slots)
-        if deal is not None and deal.warning:
-            warnings.warn(deal.warning, stacklevel=self._frames_in_resize)
         if capacity is None:  # Planned with room for all in any one stream, it needs less.
             needed = self.stage.config.slots if deal is None else int(deal.slots.max())
             slots = max(needed, buffer.capacity // math.prod(shape), self.view._least_slots())
@@ -289,6 +297,11 @@ class State:
 
 def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
     return verbs.truncate(buffer, mask=mask)
+
+
+def _open_episodes(buffer: Buffer) -> tuple[PyTree, jax.Array]:
+    census = verbs.census(buffer)
+    return census.newest_obs, census.elapsed > 0
 
 
 def _read(buffer: Buffer, id: jax.Array, key: jax.Array) -> Batch:

@@ -1,6 +1,6 @@
 """The size of a buffer, kept up on the host, so that `len` need not wait for the device.
 
-Which positions can be drawn follows from the masks and the episode ends alone.
+Which positions can be drawn follows from the masks, the episode ends and the breaks alone.
 """
 
 import bisect
@@ -21,6 +21,8 @@ class Flags(NamedTuple):
     mask: bytes
     terminated: bytes = b""
     truncated: bytes = b""
+    breaks: bytes = b""
+    """The steps that do not join the open episode."""
 
     def taken(self, streams: int) -> np.ndarray:
         return np.frombuffer(self.mask, np.bool_).reshape(-1, streams)
@@ -180,12 +182,15 @@ class TapeTally(Tally):
         return zip(self._episodes, (self._own + self._common).tolist(), strict=True)
 
     def write(self, flags: Flags) -> None:
-        if flags.has_ends():
+        if flags.has_ends() or 1 in flags.breaks:
             streams = len(self._own)
-            ends = flags.ends(streams)
             steps = self._own + self._common + flags.taken(streams).cumsum(axis=0)
-            for stream, taken in zip(ends.nonzero()[1].tolist(), steps[ends].tolist(), strict=True):
-                self._episodes[stream].close(taken, self._slots)
+            breaks = np.frombuffer(flags.breaks or bytes(steps.size), np.bool_).reshape(steps.shape)
+            # A break closes an episode before its step, and an end after it.
+            time, after, stream = np.stack([breaks, flags.ends(streams)], axis=1).nonzero()
+            closed = steps[time, stream] - 1 + after
+            for own, taken in zip(stream.tolist(), closed.tolist(), strict=True):
+                self._episodes[own].close(taken, self._slots)
         super().write(flags)
 
     def truncate(self, mask: np.ndarray) -> None:

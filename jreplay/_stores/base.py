@@ -19,6 +19,8 @@ class WriteResult(NamedTuple):
     touched: jax.Array | None = None
     """Positions that may have changed; None if only `position` did, and is ready at once."""
     rejected: jax.Array | int = 0
+    breaks: jax.Array | int = 0
+    """How many steps did not join the episode that was open."""
 
 
 class Store(Saved):
@@ -82,6 +84,10 @@ class Store(Saved):
     def in_use(self, slot: jax.Array) -> jax.Array:
         """Flags `[streams, K]` for slots `[K]`. The rest may hold what was cleared or popped."""
         raise NotImplementedError
+
+    def oldest_first(self) -> jax.Array:
+        """The positions `[streams, slots]` in the order of `listing`. Some hold no entry."""
+        return self.ring.band(0, self.ring.slots)[1].T
 
     def space(self) -> jax.Array:
         """The unused slots of each stream."""

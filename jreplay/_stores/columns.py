@@ -9,19 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import Node, PyTree, static
-from jreplay._base.schema import Field, Schema, Shape, is_key
+from jreplay._base.schema import Field, Schema, Shape, is_key, is_narrow_float
 from jreplay._compat import versions
 from jreplay._kernels import NOWHERE, Layout, fetch, fetch_windows, put_all, put_distinct, take
-
-
-def _is_narrow_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.finfo(dtype).bits in (8, 16)
 
 
 def _encode(value: jax.Array) -> jax.Array:
     if is_key(value.dtype):  # Serializers refuse typed keys.
         return jax.random.key_data(value)
-    if _is_narrow_float(value.dtype):  # XLA:CPU would widen the whole column at every write.
+    if is_narrow_float(value.dtype):  # XLA:CPU would widen the whole column at every write.
         return lax.bitcast_convert_type(value, f"uint{jnp.finfo(value.dtype).bits}")
     return value
 
@@ -29,14 +25,14 @@ def _encode(value: jax.Array) -> jax.Array:
 def _decode(stored: jax.Array, field: Field) -> jax.Array:
     if is_key(field.dtype):
         return versions.wrap_key_data(stored, field.dtype)
-    if _is_narrow_float(field.dtype):
+    if is_narrow_float(field.dtype):
         return lax.bitcast_convert_type(stored, field.dtype)
     return stored
 
 
 def rearranged(change: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
     """Slices or transposes a leaf bit for bit. XLA:CPU can alter the NaNs of narrow floats."""
-    if not _is_narrow_float(leaf.dtype):
+    if not is_narrow_float(leaf.dtype):
         return change(leaf)
     return lax.bitcast_convert_type(change(_encode(leaf)), leaf.dtype)
 
@@ -44,7 +40,7 @@ def rearranged(change: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax
 def encoded(field: Field) -> jax.ShapeDtypeStruct:
     """Returns the shape and dtype of a field as plain numbers."""
     like = jax.ShapeDtypeStruct(field.shape, field.dtype)
-    is_plain = not is_key(field.dtype) and not _is_narrow_float(field.dtype)
+    is_plain = not is_key(field.dtype) and not is_narrow_float(field.dtype)
     return like if is_plain else jax.eval_shape(_encode, like)
 
 

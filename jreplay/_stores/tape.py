@@ -36,6 +36,7 @@ from jreplay._kernels import (
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.cursor import Cursor, last_rows, newest_rows, nth_rows
+from jreplay._stores.cuts import Cuts, find_cuts
 from jreplay._stores.ring import Ring, wrap
 from jreplay._stores.saved import data, per_slot, per_stream
 
@@ -164,6 +165,9 @@ class Tape(Store):
     def _newest(self) -> Cursor:
         return newest_rows(self.head, self.stored, self.ring.slots)
 
+    def _newest_obs(self) -> PyTree:
+        return self.obs.read(self._newest().flat())
+
     def in_use(self, slot: jax.Array) -> jax.Array:
         return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
 
@@ -177,13 +181,15 @@ class Tape(Store):
             elapsed=self.elapsed,
             has_entries=self.ring.held > 0,
             oldest_entry_age=self._age(self.ring.band(0, 1)[1])[0],
-            newest_obs=self.obs.read(self._newest().flat()),
+            newest_obs=self._newest_obs(),
         )
 
     def listing(self, n: jax.Array) -> tuple[Step, jax.Array]:
         cursor = nth_rows(self._newest(), self.stored, n)
         row = cursor.flat()
         marks = take(self.marks, row)
+        # The last step of an open episode is marked too, or the next stream would continue it.
+        is_last = has(marks, STEP) & ~has(self.marks_at(cursor.moved(1)), STEP)
         action, extras = self.other.read(row)
         steps = Step(
             obs=self.obs.read(row),
@@ -191,14 +197,20 @@ class Tape(Store):
             reward=self.reward.read(row),
             next_obs=self.obs.read(cursor.moved(1).flat()),
             terminated=has(marks, TERMINATED),
-            truncated=has(marks, TRUNCATED),
+            truncated=has(marks, TRUNCATED) | (is_last & ~has(marks, TERMINATED)),
             extras=extras,
         )
         return steps, has(marks, STEP)
 
     # Writing
 
-    def write(self, items: Step, mask: jax.Array) -> tuple[Self, WriteResult]:
+    def cuts(self, items: Step, mask: jax.Array, lost: jax.Array, check_joins: bool) -> Cuts:
+        newest = self._newest_obs() if check_joins else None
+        return find_cuts(items, mask, lost, self.elapsed > 0, newest)
+
+    def write(
+        self, items: Step, mask: jax.Array, cuts: Cuts | None = None
+    ) -> tuple[Self, WriteResult]:
         """Stores steps `[T, streams]` with one scatter per array.
 
         Say that a stream's head is the row of observation a1, in an open episode. It is given the
@@ -212,8 +224,11 @@ class Tape(Store):
 
         The second step has no `ahead`, because the third step's obs takes that row.
         """
-        ends = mask & (items.terminated | items.truncated)
-        time, elapsed = self._episode_time(mask, ends)
+        truncated, elapsed = items.truncated, self.elapsed
+        if cuts is not None:
+            truncated, elapsed = truncated | cuts.after, jnp.where(cuts.stored, 0, elapsed)
+        ends = mask & (items.terminated | truncated)
+        time, elapsed = self._episode_time(elapsed, mask, ends)
         # A step adds its next_obs to the tape, and an episode's first step its obs as well.
         first = mask & (time == 0)
         added = running_sum(mask.astype(jnp.int32) + first.astype(jnp.int32))
@@ -230,10 +245,14 @@ class Tape(Store):
         marks = (
             STEP
             | _bit(items.terminated, TERMINATED)
-            | _bit(items.truncated, TRUNCATED)
+            | _bit(truncated, TRUNCATED)
             | _bit(first, FIRST)
             | _bit((self.stored[None] == 0) & (added == 2), ORIGIN)
         )
+        new_marks = [(here, marks), (ahead, jnp.zeros_like(marks))]
+        if cuts is not None:
+            last_step = self._last_step(cuts.stored & (total + 1 < rows))[None]
+            new_marks.insert(0, (last_step, take(self.marks, last_step) | TRUNCATED))
         admitted = mask & (lax.rem(time, jnp.int32(self.extent.stride)) == 0)
         ring, position = self.ring.push(admitted)
         now = self.clock[None] + (added - 1).astype(jnp.uint32)
@@ -242,7 +261,7 @@ class Tape(Store):
             obs=self.obs.write((here, items.obs), (ahead, items.next_obs)),
             reward=self.reward.write((here, items.reward), (ahead, None)),
             other=self.other.write((here, (items.action, items.extras)), (ahead, None)),
-            marks=put_all(self.marks, [(here, marks), (ahead, jnp.zeros_like(marks))]),
+            marks=put_all(self.marks, new_marks),
             anchor=put_before_reading(self.anchor, position, now, put_distinct),
             clock=self.clock + total.astype(jnp.uint32),
             head=lax.rem(self.head + total, jnp.int32(rows)),
@@ -258,10 +277,15 @@ class Tape(Store):
             admitted, position, touched
         )
 
-    def _episode_time(self, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _last_step(self, where: jax.Array) -> jax.Array:
+        return self._newest().moved(-1).only(where).flat()
+
+    def _episode_time(
+        self, elapsed: jax.Array, mask: jax.Array, ends: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """Returns each step's index in its episode, and the new `elapsed`."""
         steps = running_sum(mask)
-        began, last_began = running_max(-self.elapsed, jnp.where(ends, steps, -self.elapsed[None]))
+        began, last_began = running_max(-elapsed, jnp.where(ends, steps, -elapsed[None]))
         elapsed, stride = steps[-1] - last_began, self.extent.stride
         # Beyond the window only the phase of the stride matters, so no episode overflows this.
         long = stride * -(-self.extent.ahead // stride)
@@ -325,7 +349,7 @@ class Tape(Store):
         return tape._expire(self.ring.slots)._release()
 
     def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
-        last_step = self._newest().moved(-1).only(mask & (self.elapsed > 0)).flat()
+        last_step = self._last_step(mask & (self.elapsed > 0))
         tape = self.replace(
             marks=put_distinct(self.marks, last_step, take(self.marks, last_step) | TRUNCATED),
             elapsed=jnp.where(mask, 0, self.elapsed),

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 
 from jreplay._base import checks
 from jreplay._base.matching import leaves_like
-from jreplay._base.pytree import PyTree, Setting
+from jreplay._base.pytree import PyTree, Setting, static
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, Shape
-from jreplay._kernels import Layout
-from jreplay._stores.base import Store
+from jreplay._kernels import Layout, count
+from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.eviction import Overwrite, Rule, WhenFull
 from jreplay._stores.tape import Extent, Tape
 
@@ -56,6 +57,19 @@ class View(Setting):
     def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Store:
         raise NotImplementedError
 
+    def _check_may_lose(self, name: str, stored: Any, got: Any) -> None:
+        """Refuses traced values that may not fit their field, if no item can be left out."""
+
+    def _write(
+        self, store: Store, items: PyTree, mask: jax.Array, lost: jax.Array | None
+    ) -> tuple[Store, WriteResult]:
+        """Stores items `[T, streams]`, but for those of the mask that are `lost`."""
+        return store.write(items, mask if lost is None else mask & ~lost)
+
+    def _can_read(self, **overrides: Any) -> jax.Array | None:
+        """Whether `_read` can follow these settings; None if it always can."""
+        return None
+
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         """Returns the data of positions `[B]`, with zeros for `NOWHERE`."""
         raise NotImplementedError
@@ -81,7 +95,12 @@ class View(Setting):
 class EpisodeView(View):
     """A view of `Step`s on a `Tape`."""
 
+    check_joins: bool = static(default=True)
+
     _slots_per_step: ClassVar[int] = 2
+
+    def _checked(self) -> Self:
+        return self.replace(check_joins=checks.switch("check_joins", self.check_joins))
 
     def _extent(self) -> Extent:
         raise NotImplementedError
@@ -122,6 +141,17 @@ class EpisodeView(View):
     def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Tape:
         return Tape.empty(fields, streams, slots, self._extent(), layout)
 
+    def _write(
+        self, store: Store, items: Step, mask: jax.Array, lost: jax.Array | None
+    ) -> tuple[Store, WriteResult]:
+        assert isinstance(store, Tape)
+        if lost is None and not self.check_joins:
+            return store.write(items, mask)
+        lost = jnp.zeros_like(mask) if lost is None else lost
+        cuts = store.cuts(items, mask, lost, self.check_joins)
+        tape, written = store.write(items, mask & ~lost, cuts)
+        return tape, written._replace(breaks=count(cuts.before & ~lost))
+
     @property
     def _shows_episode_starts(self) -> bool:
         """Whether what is read at a step depends on where its episode began."""
@@ -155,13 +185,18 @@ def check_overwrites(view: View, when_full: WhenFull) -> None:
         )
 
 
+def check_window(name: str, steps: Any, least: int = 1) -> int:
+    """Accepts a number of steps that each row reads."""
+    return checks.whole_number(name, steps, least, checks.MAX_WINDOW)
+
+
 def check_stack(stack: int | None, pad: str) -> dict[str, Any]:
     """Accepts None or a number of frames, and what fills a stack before the episode's start."""
     if checks.one_of("pad", pad, "zero", "reset") == "reset" and stack is None:
         raise ValueError(
             "pad says how a stack of frames is filled. Set stack too, or leave it out."
         )
-    return {"stack": None if stack is None else checks.whole_number("stack", stack), "pad": pad}
+    return {"stack": None if stack is None else check_window("stack", stack), "pad": pad}
 
 
 def check_discount(name: str, value: Any) -> Any:

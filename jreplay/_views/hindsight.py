@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jreplay._base import checks, random_bits
+from jreplay._base import random_bits
 from jreplay._base.pytree import optional
 from jreplay._base.records import HindsightTransition
 from jreplay._stores.base import Store
 from jreplay._stores.tape import Extent, Tape
-from jreplay._views.base import EpisodeView, check_discount
+from jreplay._views.base import EpisodeView, check_discount, check_window
 from jreplay._views.transitions import Transitions, read_transition
 
 
@@ -29,6 +29,7 @@ class Hindsight(EpisodeView):
         future_discount: By default all those observations are equally likely. With this number
             from 0 to 1, the one k steps ahead has a chance in proportion to `future_discount**k`,
             as in contrastive RL. May be traced.
+        check_joins: As in `Transitions`.
 
     Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Hindsight(10)), step)
@@ -46,10 +47,14 @@ class Hindsight(EpisodeView):
 
     def _checked(self) -> Self:
         decay = self.future_discount
-        return self.replace(
-            horizon=checks.whole_number("horizon", self.horizon),
-            gamma=check_discount("gamma", self.gamma),
-            future_discount=None if decay is None else check_discount("future_discount", decay),
+        return (
+            super()
+            ._checked()
+            .replace(
+                horizon=check_window("horizon", self.horizon),
+                gamma=check_discount("gamma", self.gamma),
+                future_discount=None if decay is None else check_discount("future_discount", decay),
+            )
         )
 
     def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from jreplay._stores.base import Store
 from jreplay._stores.columns import rearranged
 from jreplay._stores.cursor import Cursor
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
-from jreplay._views.base import EpisodeView, check_stack
+from jreplay._views.base import EpisodeView, check_stack, check_window
 
 
 class Sequences(EpisodeView):
@@ -40,6 +40,7 @@ class Sequences(EpisodeView):
         stack: If set, each observation comes with the frames before it, as in `Transitions`.
         time_major: Return `data` as `[T, B, ...]`. The rest of the `Batch` still leads with `[B]`.
         pad: What a stack holds before the episode's start, as in `Transitions`.
+        check_joins: As in `Transitions`.
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
@@ -58,13 +59,17 @@ class Sequences(EpisodeView):
     pad: str = static(default="zero")
 
     def _checked(self) -> Self:
-        return self.replace(
-            length=checks.whole_number("length", self.length),
-            burn_in=checks.whole_number("burn_in", self.burn_in, least=0),
-            stride=checks.whole_number("stride", self.stride, most=2**28),
-            cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
-            time_major=checks.switch("time_major", self.time_major),
-            **check_stack(self.stack, self.pad),
+        return (
+            super()
+            ._checked()
+            .replace(
+                length=check_window("length", self.length),
+                burn_in=check_window("burn_in", self.burn_in, least=0),
+                stride=checks.whole_number("stride", self.stride, most=2**28),
+                cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
+                time_major=checks.switch("time_major", self.time_major),
+                **check_stack(self.stack, self.pad),
+            )
         )
 
     @property

@@ -13,7 +13,7 @@ from jreplay._base.records import Transition
 from jreplay._stores.base import Store
 from jreplay._stores.cursor import Cursor
 from jreplay._stores.tape import TERMINATED, Extent, Tape, has
-from jreplay._views.base import EpisodeView, check_discount, check_stack
+from jreplay._views.base import EpisodeView, check_discount, check_stack, check_window
 
 
 class Transitions(EpisodeView):
@@ -30,6 +30,8 @@ class Transitions(EpisodeView):
             single frames; each is stored once.
         pad: What a stack holds before the episode's start: `"zero"`, or with `"reset"` the
             episode's first frame, as Gymnasium's `FrameStackObservation` gives by default.
+        check_joins: A step whose `obs` is not the `next_obs` before it starts a new episode, and
+            the earlier one is truncated. With False, that `obs` replaces the `next_obs`.
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=3, gamma=0.5, stack=2))
@@ -45,10 +47,19 @@ class Transitions(EpisodeView):
     pad: str = static(default="zero")
 
     def _checked(self) -> Self:
-        return self.replace(
-            n=checks.whole_number("n", self.n),
-            gamma=check_discount("gamma", self.gamma),
-            **check_stack(self.stack, self.pad),
+        if checks.is_traced(self.n):
+            raise TypeError(
+                "The n of Transitions sets array shapes, so it cannot be traced. To sweep n, give "
+                "Transitions the largest, and pass the traced one to sample(..., n=n)."
+            )
+        return (
+            super()
+            ._checked()
+            .replace(
+                n=check_window("n", self.n),
+                gamma=check_discount("gamma", self.gamma),
+                **check_stack(self.stack, self.pad),
+            )
         )
 
     def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
@@ -68,6 +79,11 @@ class Transitions(EpisodeView):
                 )
             overrides["n"] = np.int32(number)
         return overrides
+
+    def _can_read(self, **overrides: Any) -> jax.Array | None:
+        if (n := overrides.get("n")) is None:
+            return None
+        return (n >= 1) & (n <= min(self.n, jnp.iinfo(n.dtype).max))
 
     def _extent(self) -> Extent:
         return Extent(ahead=self.n, frames=self.stack or 1)
@@ -91,7 +107,7 @@ def read_transition(
     else:
         steps = tape.steps_from(cursor, n)
         if most_steps is not None:
-            steps = jnp.minimum(steps, jnp.clip(most_steps, 1, n).astype(jnp.int32))
+            steps = jnp.minimum(steps, most_steps.astype(jnp.int32))
         last = cursor.moved(steps - 1)
         window, distance = cursor.span(0, n)
         rewards = tape.reward.read(window.only(distance < steps[:, None]).flat())

@@ -1,7 +1,7 @@
 """The view of windows of items."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -12,7 +12,7 @@ from jreplay._kernels import Layout
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Rule, WhenFull
 from jreplay._stores.trajectories import Trajectories
-from jreplay._views.base import View, check_overwrites
+from jreplay._views.base import View, check_overwrites, check_window
 
 
 class Windows(View):
@@ -40,7 +40,7 @@ class Windows(View):
 
     def _checked(self) -> Self:
         return self.replace(
-            length=checks.whole_number("length", self.length),
+            length=check_window("length", self.length),
             stride=checks.whole_number("stride", self.stride, most=2**28),
             time_major=checks.switch("time_major", self.time_major),
         )
@@ -48,6 +48,14 @@ class Windows(View):
     def _fields(self, fields: PyTree, when_full: WhenFull) -> PyTree:
         check_overwrites(self, when_full)
         return fields
+
+    def _check_may_lose(self, name: str, stored: Any, got: Any) -> None:
+        if self.length > 1:
+            raise TypeError(
+                f"{name} is stored as {stored}, got traced {got}, which may not fit. Leaving out "
+                "such an item would join items of Windows that do not follow each other. Clip it "
+                f"and cast it to {stored}, or give the example at init a wider dtype."
+            )
 
     @property
     def _batch_axis(self) -> int:

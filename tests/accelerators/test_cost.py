@@ -6,7 +6,7 @@ from jax import lax
 
 import jreplay
 from benchmarks import compiling, devices
-from benchmarks.contenders import with_jreplay
+from benchmarks.contenders import VIEWS, with_jreplay
 from benchmarks.training import dqn_training
 from benchmarks.workload import LARGE_CASES, Case
 from jreplay._kernels import platforms
@@ -14,7 +14,7 @@ from jreplay._kernels import platforms
 MOST_LAUNCHES = {
     Case("items", "prioritized", 2**20, 16, 256): 26,
     Case("items", "prioritized", 2**17, 16, 256, buffers=8): 32,
-    Case("transitions", "prioritized", 2**20, 16, 256): 29,
+    Case("transitions", "prioritized", 2**20, 16, 256): 31,
     Case("frames", "prioritized", 2**17, 8, 32): 35,
     Case("sequences", "prioritized", 2**20, 16, 64): 35,
     Case("items", "uniform", 2**20, 16, 256): 13,
@@ -45,6 +45,12 @@ def test_a_cycle_on_an_h100_takes_few_launches_and_never_waits_or_copies(case):
     assert cost.waits == 0
     # The smallest column has one byte per slot.
     assert case.sampler == "ranked" or cost.temporary_bytes < case.capacity * (case.buffers or 1)
+
+
+@needs_gpu
+def test_transitions_take_two_launches_fewer_without_the_check_of_joins(monkeypatch):
+    monkeypatch.setitem(VIEWS, "transitions", jreplay.Transitions(check_joins=False))
+    assert cost_in_place("gpu", Case("transitions", "prioritized", 2**20, 16, 256)).launches <= 29
 
 
 @needs_gpu

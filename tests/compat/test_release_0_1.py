@@ -81,7 +81,10 @@ def replayed(name):
     scenario = Scenario(0, view, sampler, capacity, (2,), reject="when_full" in options)
     scenario.uid = 2 * steps
     reference = scenario.reference()
+    if reference.episodic:  # The release let each obs replace the next_obs before it.
+        reference.view = view.replace(check_joins=False)
     extend_to(reference, *recipes.history(steps))
+    reference.view = view
     return scenario, reference
 
 

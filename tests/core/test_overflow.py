@@ -47,8 +47,7 @@ def test_exactly_what_a_cast_spoils_is_refused_or_counted(target, source):
     assert 0 < expected.sum() < len(values)
     assert [is_refused(value, target) for value in values] == expected.tolist()
     with enable_x64(values.itemsize == 8):
-        cast = jax.jit(jax.vmap(Field((), target).cast))
-        assert cast(values, np.ones(len(values), bool))[1].tolist() == expected.tolist()
+        assert jax.jit(Field((), target).misfits)(values).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(

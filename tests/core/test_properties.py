@@ -124,7 +124,8 @@ def test_more_shapes_of_sequences(rng, layout, spare):
 
 
 def write_some(scenario, buffer, reference, burst=4):
-    steps, masks = scenario.steps(burst), scenario.mask(burst, rates=(0.5, 1.0))
+    masks = scenario.mask(burst, rates=(0.5, 1.0))
+    steps = scenario.steps(burst, mask=masks)
     priorities = scenario.priorities(burst, *scenario.streams)
     extend_to(reference, steps, masks, priorities)
     return jreplay.extend(buffer, as_item(steps, scenario.view), mask=masks, priority=priorities)

@@ -1,6 +1,8 @@
 """`resize` with new streams, held to the reference buffer and to what was drawable before."""
 
+import copy
 import math
+import re
 
 import jax
 import numpy as np
@@ -13,10 +15,7 @@ from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.scenario import BATCH, Scenario, as_item, extend_to
 from tests.helpers.setups import KEY
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:resize leaves out"),
-    pytest.mark.usefixtures("cpu_by_default"),
-]
+pytestmark = pytest.mark.usefixtures("cpu_by_default")
 
 
 @jax.jit
@@ -37,7 +36,8 @@ def check(reference, buffer):
 
 def write_some(scenario, buffer, reference):
     for _ in range(scenario.rng.integers(4)):
-        steps, mask = scenario.steps(9), scenario.mask(9, rates=(0.5, 1.0))
+        mask = scenario.mask(9, rates=(0.5, 1.0))
+        steps = scenario.steps(9, mask=mask)
         priorities = scenario.priorities(9, *scenario.streams)
         extend_to(reference, steps, mask, priorities)
         buffer = jreplay.extend(
@@ -66,16 +66,24 @@ def write_some(scenario, buffer, reference):
 def test_random_programs_that_change_their_streams(rng, view, sampler, shards):
     scenario = Scenario(rng, view, sampler, 40, (2,))
     buffer, reference = scenario.buffer(shards and over(shards, PREFERRED)), scenario.reference()
-    for turn in range(40):
+    resized = 0
+    for _ in range(40):
         buffer = write_some(scenario, buffer, reference)
         id, uids = check(reference, buffer)
-        scenario.streams, capacity = ((2,), 40) if turn % 2 else ((2, 3), 42)
-        buffer = jreplay.resize(buffer, capacity, streams=scenario.streams)
-        reference.restream(capacity, math.prod(scenario.streams))
+        streams, capacity = ((2, 3), 42) if scenario.streams == (2,) else ((2,), 40)
+        dealt = copy.deepcopy(reference)
+        dealt.restream(capacity, math.prod(streams))
+        try:
+            buffer = jreplay.resize(buffer, capacity, streams=streams)
+        except ValueError:
+            assert set(reference.drawable()) - set(dealt.drawable()) and max(dealt.space()) > 2
+            continue
+        scenario.streams, reference, resized = streams, dealt, resized + 1
         check(reference, buffer)
         id, uids = np.resize(id, (1, BATCH, 2)), np.resize(uids, BATCH)
         buffer = jreplay.update(buffer, id, np.full((1, BATCH), 50.0))
         reference.update((-uids).tolist(), [50.0] * BATCH)
+    assert resized >= 15
 
 
 def episodes(*lengths, last_is_open=True):
@@ -114,7 +122,7 @@ def test_a_memory_resumes_with_more_environments(tmp_path):
     memory.resize(None, streams=4)
     assert drawable_rows(memory) == before and len(memory) == len(before)
     assert memory._state.stage.devices == {device}
-    # The new environments start episodes of their own, without a warning.
+    # The new environments start episodes of their own.
     memory.add(jax.tree.map(lambda x: np.repeat(x, 4), episodes(1, last_is_open=False)))
     assert len(memory) == len(before) + 4
 
@@ -128,27 +136,26 @@ def test_the_same_number_of_streams_only_ends_the_episodes():
     assert jreplay.contents(buffer).truncated.tolist() == [False, False, True] * 2
 
 
-def test_losing_whole_streams_of_an_endless_task_is_told():
+def test_losing_whole_streams_of_an_endless_task_is_refused_with_a_way_on():
     steps = jax.tree.map(lambda x: np.stack([x, x], 1), episodes(9))
     example = jax.tree.map(lambda x: x[0, 0], steps)
     buffer = jreplay.extend(jreplay.init(example, 10, streams=2, view=Transitions(stack=2)), steps)
-    with pytest.warns(UserWarning, match="leaves out all steps of 1 streams") as caught:
-        buffer = jreplay.resize(buffer, 100, streams=())
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="although there is room") as caught:
+        jreplay.resize(buffer, 100, streams=())
+    capacity = int(re.search(r"capacity=(\d+)", str(caught.value))[1])
+    buffer = jreplay.resize(buffer, capacity, streams=())
     assert jreplay.contents(buffer).action.tolist() == [5, 6, 7, 8]
 
 
-@pytest.mark.filterwarnings("error")
-def test_cutting_an_episode_that_is_longer_than_a_stream_is_told():
-    memory = Memory(12, view=Transitions())
-    memory.extend(episodes(10))
-    buffer, message = memory.to_buffer(), "at least 5 steps .* a capacity of 22"
-    with pytest.warns(UserWarning, match=message) as caught:
-        cut = jreplay.resize(buffer, 12, streams=2)
-        memory.resize(12, streams=2)
-    assert [warning.filename for warning in caught] == [__file__] * 2
-    assert jreplay.contents(cut).action.tolist() == [5, 6, 7, 8, 9]
-    assert jreplay.size(jreplay.resize(buffer, 22, streams=2)) == 10
+@pytest.mark.parametrize("lengths", [[900], [100] * 9], ids=["one episode", "nine episodes"])
+@pytest.mark.parametrize("stack", [None, 4])
+def test_the_same_capacity_keeps_every_step_as_it_was(lengths, stack):
+    memory = Memory(1000, view=Transitions(stack=stack), sampler=Prioritized())
+    memory.extend(steps := episodes(*lengths), priority=steps.obs)
+    before = drawable_rows(memory)
+    memory.resize(1000, streams=8)
+    assert len(memory) == 900 and drawable_rows(memory) == before
+    assert memory.stats().misfits == 0
 
 
 @pytest.mark.parametrize(

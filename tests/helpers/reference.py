@@ -4,6 +4,7 @@ It shares no code with the package. Items and steps are dicts of Python numbers,
 unique positive `uid`, by which the tests recognise what was drawn.
 """
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -30,7 +31,7 @@ class Reference:
         self.view, self.sampler, self.reject = view, sampler, reject
         self.episodic = not isinstance(view, jreplay.Items | jreplay.Windows)
         self.streams = range(streams)
-        self.stale = self.nonfinite = self.rejected = 0
+        self.stale = self.nonfinite = self.rejected = self.misfits = 0
         self.clear()
 
     def clear(self):
@@ -81,6 +82,10 @@ class Reference:
             self.taken[s] += 1
             places.append(place)
         else:
+            jumps = self.open[s] and not math.isclose(step["obs"], places[-1].obs, rel_tol=2**-16)
+            if jumps and self.view.check_joins:
+                self.misfits += 1
+                self.truncate([other == s for other in self.streams])
             if not self.open[s]:
                 places.append(Place(number=places[-1].number + 1 if places else 0))
             place = places[-1]
@@ -190,11 +195,24 @@ class Reference:
                 ):
                     episodes.append((is_headless, len(places) - end, -s, episode))
         hands = [[] for _ in range(streams)]
-        for *_, episode in sorted(episodes):
-            has_room = [x for x in hands if len(x) + 2 <= self.slots and not (x and x[0].time)]
-            if has_room:
-                hand = min(has_room, key=len)
-                hand[:0] = episode[len(hand) - self.slots :]
+        back = getattr(view, "burn_in", 0) + (getattr(view, "stack", None) or 1) - 1
+        waiting = [episode for *_, episode in sorted(episodes)]
+        while waiting and (has_room := [x for x in hands if not (x and x[0].time)]):
+            episode, hand = waiting.pop(0), min(has_room, key=len)
+            excess = len(episode) + len(hand) - self.slots
+            if excess <= 0:
+                hand[:0] = episode
+                continue
+            entries = [
+                i
+                for i, place in enumerate(episode[:-1])
+                if place.time % getattr(view, "stride", 1) == 0 and i >= min(back, place.time)
+            ]
+            if (cut := next((i for i in entries if i - back >= excess), None)) is not None:
+                earlier = copy.deepcopy(episode[: cut + 1])
+                earlier[-1].step, earlier[-2].step["truncated"] = None, True
+                hand[:0] = episode[cut - back :]
+                waiting[:0] = [earlier] if entries[0] < cut else []
         return hands
 
     # Reading
@@ -300,11 +318,16 @@ class Reference:
 
     def contents(self):
         return [
-            place.step | ({"next_obs": places[i + 1].obs} if self.episodic else {})
+            place.step | (self._ending(places, i) if self.episodic else {})
             for places in self.places
             for i, place in enumerate(places)
             if place.step is not None
         ]
+
+    def _ending(self, places, i):
+        step, is_last = places[i].step, places[i + 1].step is None
+        truncated = step["truncated"] or (is_last and not step["terminated"])
+        return {"next_obs": places[i + 1].obs, "truncated": truncated}
 
     def space(self):
         return [self.slots - len(places) for places in self.places]

@@ -33,11 +33,12 @@ class Scenario:
 
     endings = (0.0, 0.05, 0.15, 0.6)
     """Each call of `steps` picks one as the chance that a step terminates."""
+    jumps = (0.0, 0.0, 0.1, 0.5)
 
     def __init__(self, seed, view, sampler, capacity, streams, reject=False):
         self.rng = np.random.default_rng(seed)
         self.view, self.sampler, self.capacity, self.streams = view, sampler, capacity, streams
-        self.reject, self.uid = reject, 0
+        self.reject, self.uid, self.newest = reject, 0, np.ones(streams, np.float32)
 
     def buffer(self, sharding=None):
         example = jax.tree.map(lambda x: x[(0,) * x.ndim], self.steps())
@@ -55,21 +56,36 @@ class Scenario:
         streams = math.prod(self.streams)
         return Reference(self.capacity, streams, self.view, self.sampler, self.reject)
 
-    def steps(self, *time):
+    def steps(self, *time, mask=True):
         shape = (*time, *self.streams)
         uid = np.asarray(self.uid + 1 + np.arange(math.prod(shape)).reshape(shape), np.int32)
         self.uid += uid.size
         ending = self.rng.choice(self.endings)
-        # next_obs differs from the following obs, to show which of the two a buffer keeps.
+        next_obs = np.asarray(uid + 0.5, np.float32)
         return {
             "uid": uid,
-            "obs": np.asarray(uid + 0.25, np.float32),
-            "next_obs": np.asarray(uid + 0.5, np.float32),
+            "obs": self._joining(next_obs, np.broadcast_to(mask, shape)),
+            "next_obs": next_obs,
             "reward": np.asarray(self.rng.normal(size=shape), np.float32),
             "terminated": np.asarray(self.rng.random(shape) < ending),
             "truncated": np.asarray(self.rng.random(shape) < ending / 2),
             "extras": np.asarray(-uid),
         }
+
+    def _joining(self, next_obs, mask):
+        """Most obs are the last unmasked next_obs. Some are rounded, to show which is kept."""
+        rng, obs = np.random.default_rng(self.uid), []
+        newest, jump = np.resize(self.newest, self.streams), rng.choice(self.jumps)
+        for after, taken in zip(
+            *(x.reshape(-1, *self.streams) for x in (next_obs, mask)), strict=True
+        ):
+            rounded = np.where(
+                rng.random(self.streams) < 0.3, np.nextafter(newest, -newest), newest
+            )
+            obs.append(np.where(rng.random(self.streams) < jump, after - 0.25, rounded))
+            newest = np.where(taken, after, newest)
+        self.newest = newest
+        return np.float32(obs).reshape(next_obs.shape)
 
     def mask(self, *time, rates=(0.0, 0.3, 0.8, 1.0)):
         return np.asarray(self.rng.random((*time, *self.streams)) < self.rng.choice(rates))
@@ -99,12 +115,12 @@ class Scenario:
         """The input of so many calls of `play_round`, stacked."""
         rounds = [
             {
-                "step": self.steps(),
-                "mask": self.mask(),
+                "mask": (mask := self.mask()),
+                "step": self.steps(mask=mask),
                 "priority": self.priorities(*self.streams),
                 "plain": self.steps(),
-                "steps": self.steps(burst),
-                "masks": self.mask(burst, rates=(0.0, 0.0, 0.1, 0.5, 1.0)),
+                "masks": (masks := self.mask(burst, rates=(0.0, 0.0, 0.1, 0.5, 1.0))),
+                "steps": self.steps(burst, mask=masks),
                 "priorities": self.priorities(burst, *self.streams),
                 "errors": self.priorities(BATCH),
                 "cut": self.mask(rates=(0.0, 0.0, 0.5)),
@@ -192,6 +208,7 @@ def check_counts(reference, seen):
     assert stats.max_priority == reference.default_priority()
     assert stats.stale_ids == reference.stale
     assert stats.nonfinite_priorities == reference.nonfinite
+    assert stats.misfits == reference.misfits
     assert stats.rejected == reference.rejected
 
 

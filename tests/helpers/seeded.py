@@ -25,12 +25,15 @@ def random_view(rng, kind):
     """Returns a view and the places that a stream needs for it."""
     stack, gamma = pick(rng, None, None, 1, 2, 4), pick(rng, 0.0, 0.5, 0.9, 1.0)
     pad = "reset" if stack == 4 else "zero"
+    joins = {"check_joins": gamma != 0.5}
     if kind == "windows":
         length, stride = pick(rng, 1, 2, 3, 5), pick(rng, 1, 1, 2, 3, 7)
         return jreplay.Windows(length, stride=stride, time_major=pick(rng, False, True)), length
     if kind == "transitions":
         n = pick(rng, 1, 2, 3, 5)
-        return jreplay.Transitions(n=n, gamma=gamma, stack=stack, pad=pad), n + (stack or 1)
+        return jreplay.Transitions(n=n, gamma=gamma, stack=stack, pad=pad, **joins), n + (
+            stack or 1
+        )
     if kind == "sequences":
         length, burn_in = pick(rng, 1, 2, 4, 5), pick(rng, 0, 1, 3)
         view = jreplay.Sequences(
@@ -41,11 +44,12 @@ def random_view(rng, kind):
             stack=stack,
             pad=pad,
             time_major=pick(rng, False, True),
+            **joins,
         )
         return view, length + burn_in + (stack or 1)
     if kind == "hindsight":
         horizon = pick(rng, 1, 3, 6)
-        return jreplay.Hindsight(horizon, gamma=gamma), horizon + 1
+        return jreplay.Hindsight(horizon, gamma=gamma, **joins), horizon + 1
     return jreplay.Items(), 1
 
 

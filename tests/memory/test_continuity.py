@@ -1,4 +1,4 @@
-"""The warning about a step that does not go on from the one before it."""
+"""A memory counts the steps that do not join their episode as its buffer does."""
 
 import jax
 import numpy as np
@@ -7,8 +7,6 @@ import pytest
 import jreplay
 from jreplay import Memory
 from jreplay._memory import state
-
-JUMP = r"stream 1.*memory\.truncate\(\)"
 
 
 def steps(obs, next_obs, ends=False):
@@ -30,41 +28,50 @@ def steps(obs, next_obs, ends=False):
 
 @pytest.fixture
 def memory():
-    memory = Memory(16, streams=2, view=jreplay.Transitions())
+    memory = Memory(16, streams=2, view=jreplay.Transitions(n=2))
     memory.add(steps([0, 0], [1, 1]))
     return memory
 
 
-def test_it_warns_once_and_points_at_the_call(memory):
-    with pytest.warns(UserWarning, match=JUMP) as caught:
-        memory.add(steps([1, 7], [2, 8]))
-        memory.add(steps([5, 5], [6, 6]))
+def counts(memory):
+    stats = memory.stats()
+    assert len(memory) == stats.size
+    return stats.size, stats.misfits
+
+
+def test_it_says_once_that_most_steps_break_and_points_at_the_call(memory):
+    with pytest.warns(UserWarning, match=r"In 6 of 8 steps.*check_joins=False") as caught:
+        for _ in range(40):
+            memory.add(steps([5, 5], [6, 6]))
     assert [warning.filename for warning in caught] == [__file__]
-    assert len(memory) == 6
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-def test_it_warns_after_a_load_unless_the_episodes_were_truncated(
-    memory, on_device, tmp_path, monkeypatch
-):
+def test_after_a_load_an_episode_goes_on_only_if_it_joins(memory, on_device, tmp_path, monkeypatch):
     monkeypatch.setattr(state, "_LARGE_LEAF", 1)
     put = jax.device_put if on_device else lambda step: step
     memory.save(tmp_path)
-    Memory.load(tmp_path).add(put(steps([1, 1], [2, 2])))
     resumed = Memory.load(tmp_path)
-    with pytest.raises(UserWarning, match=JUMP):  # These tests turn warnings into errors.
-        resumed.add(put(steps([1, 0], [2, 1])))
-    resumed.truncate(mask=[False, True])
     resumed.add(put(steps([1, 0], [2, 1])))
-    assert resumed.contents().truncated.tolist() == [False, False, True, False]
+    assert counts(resumed) == (2, 1) and resumed.space().tolist() == [5, 4]
+    assert resumed.contents().truncated.tolist() == [False, True, True, True]
 
 
-def test_it_warns_of_large_arrays_that_stay_on_their_device(memory, monkeypatch):
+def test_writes_from_the_host_and_from_the_device_follow_each_other(memory, monkeypatch):
     monkeypatch.setattr(state, "_LARGE_LEAF", 1)
-    for time in range(1, 4):
-        memory.add(jax.device_put(steps([time] * 2, [time + 1] * 2)))
-    with pytest.warns(UserWarning, match=JUMP):
-        memory.add(jax.device_put(steps([4, 0], [5, 1])))
+    memory.add(jax.device_put(steps([1, 7], [2, 8])))
+    memory.add(steps([0, 8], [1, 9]))
+    memory.extend(jax.device_put(steps([[1, 9], [2, 0]], [[2, 10], [3, 1]])))
+    assert counts(memory) == (8, 3)
+    assert memory._state.stage.tally.used().tolist() == [7, 8]
+
+
+def test_rounding_joins_in_a_leaf_that_is_on_disk(tmp_path):
+    obs = np.float32([0, 1 + 1e-6, 5]).repeat(16).reshape(3, 16)
+    items = steps([0, 1, 2], [1, 2, 3]).replace(obs=obs, next_obs=obs.round() + 1)
+    with Memory(16, view=jreplay.Transitions(n=2), directory=tmp_path) as memory:
+        memory.extend(items)
+        assert counts(memory) == (2, 1)
 
 
 def test_ends_masks_and_clear_are_no_jumps(memory):
@@ -76,10 +83,10 @@ def test_ends_masks_and_clear_are_no_jumps(memory):
     memory.add(steps([1, 3], [2, 4]))
     memory.clear()
     memory.add(steps([7, 7], [8, 8]))
-    assert len(memory) == 2
+    assert counts(memory) == (0, 0)
 
 
 def test_it_sees_a_jump_inside_an_extend_and_across_a_masked_step(memory):
     obs, next_obs = [[1, 1], [2, 2], [3, 3]], [[2, 2], [3, 3], [4, 4]]
-    with pytest.warns(UserWarning, match=JUMP):
-        memory.extend(steps(obs, next_obs), mask=[[1, 1], [1, 0], [1, 1]])
+    memory.extend(steps(obs, next_obs), mask=[[1, 1], [1, 0], [1, 1]])
+    assert counts(memory) == (5, 1)

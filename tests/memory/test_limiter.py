@@ -1,8 +1,9 @@
 """`samples_per_insert`, and `close`."""
 
-import math
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,61 +72,42 @@ def test_adds_go_on_until_there_is_something_to_draw():
     assert not allows(memory.add, step)
 
 
-def test_one_thread_that_does_both_gets_an_error(monkeypatch):
-    monkeypatch.setattr(limiter, "_PATIENCE", 0.01)
-    memory = Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
-    bystander = threading.Timer(120, int)
-    bystander.start()
+HOPELESS = """
+import threading, jreplay
+memory = jreplay.Memory(64, samples_per_insert=jreplay.RateLimit(1, tolerance=0))
+def until_refused(call):
     try:
-        with pytest.raises(RuntimeError, match="add would wait for ever"):
-            while True:
-                memory.add(1)
-        with pytest.raises(RuntimeError, match="sample would wait for ever"):
-            while True:
-                memory.sample(BATCH)
-    finally:
-        bystander.cancel()
-    assert len(memory) == 2
+        while True:
+            call(1)
+    except RuntimeError as error:
+        print(str(error).partition(":")[0], flush=True)
+until_refused(memory.add)
+threading.Timer(0.1, int).start()
+until_refused(memory.sample)
+threading.Thread(target=until_refused, args=(memory.sample,)).start()
+until_refused(memory.sample)
+"""
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    """Shortens the waits, in a process that has an idle thread, as a notebook does."""
-    monkeypatch.setattr(limiter, "_PATIENCE", 0.02)
+def test_a_wait_raises_once_no_thread_is_left_that_could_end_it():
+    """Alone; after the only other thread has ended; and when all threads wait."""
+    command = [sys.executable, "-c", HOPELESS]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
+    assert ran.stdout.splitlines() == [f"{x} would wait for ever" for x in ["add", *["sample"] * 3]]
+
+
+def test_a_wait_outlasts_a_slow_thread_and_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(limiter, "_LONG_WAIT", 0.02)
     monkeypatch.setattr(limiter, "_POLL", 0.005)
     memory = Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
-    (watchdog := threading.Timer(60, memory.close)).start()
-    yield memory
-    watchdog.cancel()
-
-
-def test_a_learner_whose_actors_have_ended_gets_an_error(impatient):
-    (actor := threading.Thread(target=impatient.add, args=(1,))).start()
-    actor.join()
-    impatient.sample(BATCH)
-    with pytest.raises(RuntimeError, match="that called add has ended"):
-        impatient.sample(BATCH)
-
-
-def test_two_threads_that_do_both_and_wait_for_each_other_get_an_error(impatient):
-    both = threading.Barrier(2)
-
-    def work():
-        allows(impatient.add, 1)
-        both.wait(60)
-        with pytest.raises((RuntimeError, ClosedError)) as caught, impatient:
-            while True:
-                impatient.sample(BATCH)
-        return caught.type
-
-    with ThreadPoolExecutor(2) as pool:
-        assert RuntimeError in [x.result() for x in [pool.submit(work), pool.submit(work)]]
-
-
-def test_an_endless_timeout_waits_for_a_slow_thread(impatient):
-    impatient.extend(np.arange(2))
-    threading.Timer(0.2, impatient.sample, (BATCH,)).start()
-    impatient.add(1, timeout=math.inf)
+    (earlier := threading.Thread(target=memory.add, args=(1,))).start()
+    earlier.join()
+    memory.sample(1)
+    for _ in range(2):
+        threading.Timer(0.5, memory.add, (1,)).start()
+        memory.sample(1)
+    (message,) = [record.message for record in caplog.records if record.name == "jreplay"]
+    assert message.startswith("Memory.sample has waited") and "call add: 1 items" in message
 
 
 def test_a_write_that_ctrl_c_interrupts_is_counted(monkeypatch):

@@ -33,7 +33,7 @@ _SETTINGS: dict[str, type[Setting]] = {
     "Ranked": Ranked,
     "Recent": Recent,
 }
-_LATER_ARGUMENTS = ("pad", "initial")
+_LATER_ARGUMENTS = ("pad", "initial", "check_joins")
 
 
 def describe(buffer: Buffer) -> Json:
