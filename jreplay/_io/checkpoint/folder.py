@@ -21,6 +21,7 @@ from typing import Any
 
 from jreplay._base import checks
 from jreplay._io.checkpoint.structure import Json
+from jreplay._io.stored import read_json
 
 VERSION = 1
 MANIFEST = "jreplay-checkpoint.json"
@@ -84,9 +85,9 @@ def read_manifest(root: Path) -> Json:
         cause = " Its first save did not finish, or the file was lost." if _data_in(root) else ""
         raise FileNotFoundError(f"{root} is not a jreplay checkpoint: it has no {MANIFEST}.{cause}")
     try:
-        manifest = json.loads((root / MANIFEST).read_bytes())
+        manifest = read_json(root / MANIFEST)
     except ValueError as error:
-        raise damaged(root, f"{MANIFEST} is cut short or is not JSON ({error})") from error
+        raise damaged(root, f"{MANIFEST} {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise ValueError(f"{root} is damaged, or is not a jreplay checkpoint: see its {MANIFEST}.")
     if version := _newer_version(manifest):
@@ -96,6 +97,8 @@ def read_manifest(root: Path) -> Json:
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise damaged(root, f"{MANIFEST} does not match its checksum")
+    if not _DATA.fullmatch(str(manifest.get("data"))):
+        raise damaged(root, f"{MANIFEST} names no data folder")
     return manifest
 
 
@@ -157,7 +160,7 @@ def _check_ours(root: Path) -> None:
         _data_in(root) or _FORMAT.encode() in (root / MANIFEST).read_bytes()
     ):
         with contextlib.suppress(ValueError):
-            if version := _newer_version(json.loads((root / MANIFEST).read_bytes())):
+            if version := _newer_version(read_json(root / MANIFEST)):
                 raise FileExistsError(
                     f"{root} has format version {version}, from a newer jreplay, and save will "
                     "not replace it. Upgrade jreplay, or choose another path."

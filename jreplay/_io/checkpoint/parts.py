@@ -4,8 +4,10 @@ Orbax needs Python's thread pools, which refuse work once the main thread has en
 process writes the same files with TensorStore, as Orbax does inside, and can still save at exit.
 """
 
+import contextlib
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from jax.experimental import multihost_utils
 
 from jreplay._io.checkpoint.folder import damaged
 from jreplay._io.checkpoint.placement import Placement
+from jreplay._io.stored import has_chunks_for
 from jreplay._stores.saved import Arrays
 
 Checksums = dict[str, int]
@@ -62,28 +65,52 @@ def _write_together(path: Path, arrays: Arrays) -> None:
         checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
 
 
-def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placement) -> Arrays:
-    """Returns arrays like the expected ones and with these checksums, or raises."""
-    root = path.parent.parent
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """TensorStore reports every failure as a `ValueError`."""
     try:
-        arrays = {name: _read_array(_place(path, name), placement) for name in expected}
+        yield
     except ValueError as error:
         if str(error).startswith("PERMISSION_DENIED"):
             raise PermissionError(f"Could not read {path}: {error}") from error
-        raise damaged(root, f"its part {path.name} cannot be read ({error})") from error
-    if any(
-        (arrays[name].shape, arrays[name].dtype) != (x.shape, x.dtype)
-        for name, x in expected.items()
-    ):
-        raise damaged(root, f"its part {path.name} holds other arrays than were saved")
+        cause = f"its part {path.name} cannot be read ({error})"
+        raise damaged(path.parent.parent, cause) from error
+
+
+def check(path: Path, expected: Arrays) -> None:
+    """Raises unless the part has arrays like the expected ones. It reads none of their data."""
+    root, context = path.parent.parent, ts.Context()
+    for name, wanted in expected.items():
+        with _reading(path):
+            stored = _open(_place(path, name), context)
+            is_whole = has_chunks_for(stored, stored.shape)
+        if (stored.shape, stored.dtype.numpy_dtype) != (wanted.shape, wanted.dtype):
+            raise damaged(
+                root,
+                f"its part {path.name} holds {name} as {stored.dtype.name}{list(stored.shape)}, "
+                f"but the manifest claims {wanted.dtype}{list(wanted.shape)}",
+            )
+        if not is_whole:
+            raise damaged(root, f"its part {path.name} lacks some of the data of {name}")
+
+
+def read(path: Path, expected: Arrays, checksums: Checksums, placement: Placement) -> Arrays:
+    """Returns the arrays of a checked part, or raises unless they have these checksums."""
+    root = path.parent.parent
+    with _reading(path):
+        arrays = {name: _read_array(_place(path, name), placement) for name in expected}
     for name, checksum in _checksums(arrays, placement).items():
         if checksum != checksums.get(name):
             raise damaged(root, f"{name} in its part {path.name} does not match its checksum")
     return arrays
 
 
+def _open(place: dict[str, Any], context: Any = None) -> Any:
+    return ts.open({"driver": "zarr", "kvstore": place}, read=True, context=context).result()
+
+
 def _read_array(place: dict[str, Any], placement: Placement) -> Any:
-    stored = ts.open({"driver": "zarr", "kvstore": place}, read=True).result()
+    stored = _open(place)
     if placement.mesh is None:
         return stored.read().result()
     sharding: Any = placement.sharding
@@ -94,6 +121,7 @@ def write_and_verify(path: Path, arrays: Arrays, placement: Placement) -> Checks
     """Also reads the arrays back: Orbax can report success for a part that cannot be loaded."""
     checksums = write(path, arrays, placement)
     try:
+        check(path, arrays)
         read(path, arrays, checksums, placement)
     except ValueError as error:
         raise OSError(

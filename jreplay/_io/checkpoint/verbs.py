@@ -19,7 +19,7 @@ from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config, layout_on
 from jreplay._core.shard import Shard
-from jreplay._io.checkpoint import arrays, description, folder, parts, scalars
+from jreplay._io.checkpoint import arrays, claims, description, folder, parts, scalars
 from jreplay._io.checkpoint.placement import Placement
 from jreplay._io.checkpoint.structure import Json, check_known
 from jreplay._stores.saved import Arrays
@@ -72,7 +72,8 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
 
     Raises:
         OSError: There is no checkpoint, or it cannot be opened.
-        ValueError: It is damaged, comes from a newer release, or does not match `like`.
+        ValueError: It is damaged, is beyond the limits, comes from a newer release, or does not
+            match `like`.
 
     Examples:
         >>> import tempfile
@@ -134,20 +135,27 @@ def read(
         raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
     with Deferred(interruptible=True), versions.without_mesh(), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
-        saved = description.complete(manifest["buffer"])
+        claims.check(root, manifest)
+        saved, data = description.complete(manifest["buffer"]), root / manifest["data"]
+        claims.check_window(root, saved)
         memory, checksums = manifest["memory"], manifest["parts"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
         known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
         has_priorities, whole, offload = "priority" in checksums["slots-0"], placement, None
         outline = _blank.eval_shape(whole, has_priorities, known)
+        plan = _plan(saved["slots"], manifest["slots_per_part"])
+        expected = {
+            n: _extract.eval_shape(whole, n, outline, np.int32(0)) for n in {n for *_, n in plan}
+        }
+        for name, _, number in reversed(plan):  # A false count of slots shows in the last part.
+            check_known("array", checksums[name], expected[number])
+            parts.check(data / name, expected[number])
         if offload_for is not None and not whole.stacked:
             offload = offload_for(whole.config, known["view"])
             placement = dataclasses.replace(whole, config=offload.inner(whole.config))
         shard = _blank(placement, has_priorities, known)
-        for name, start, number in _plan(saved["slots"], manifest["slots_per_part"]):
-            expected = _extract.eval_shape(whole, number, outline, start)
-            check_known("array", checksums[name], expected)
-            part = parts.read(root / manifest["data"] / name, expected, checksums[name], placement)
+        for name, start, number in plan:
+            part = parts.read(data / name, expected[number], checksums[name], placement)
             part = offload.stowed(part) if offload else part
             # Waiting keeps the next part from being read while this one is still held.
             shard = jax.block_until_ready(_insert(placement, number, shard, part, start))
@@ -231,7 +239,7 @@ def _slots_per_part(buffer: Buffer, placement: Placement, config: Config) -> int
     total, slots = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)), config.slots
     total += config.capacity * max(config.schema.nbytes - placement.config.schema.nbytes, 0)
     wanted = min(max(total // _PARTS, _LEAST_BYTES), _MOST_BYTES * placement.processes)
-    return -(-slots // -(-total // wanted))
+    return -(-slots // min(-(-total // wanted), claims.MAX_PARTS))
 
 
 def _plan(slots: int, width: int) -> list[tuple[str, np.int32, int]]:
