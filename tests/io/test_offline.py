@@ -61,19 +61,36 @@ def test_a_missing_final_observation_is_never_borrowed(view, small_chunks):
     assert jreplay.size(buffer) == 17
 
 
-def test_unflagged_jumps_become_truncations(small_chunks):
+@pytest.mark.parametrize("streams", [(), 9])
+def test_breaks_become_truncations_in_just_enough_room(streams, small_chunks):
     expected = closed()
     expected["timeouts"] &= ~expected["terminals"]
-    with pytest.warns(UserWarning, match="In 2 of 20 rows, first in row 8"):
-        assert_holds(jreplay.from_arrays(columns(without="timeouts")), expected)
+    buffer = jreplay.from_arrays(columns(without="timeouts"), streams=streams)
+    assert_holds(buffer, expected)
+    assert (jreplay.size(buffer), jreplay.space(buffer).min()) == (20, 0)
+    # Among 9 streams, each episode has its own, so no step comes after a break.
+    assert jreplay.stats(buffer).misfits == (0 if streams else 2)
+
+
+def test_breaks_take_no_room_if_the_view_does_not_check_joins():
+    view = jreplay.Transitions(check_joins=False)
+    buffer = jreplay.from_arrays(columns(without="timeouts"), view=view)
+    assert (jreplay.size(buffer), buffer.capacity) == (20, 24)
 
 
 def test_shuffled_rows_keep_their_own_next_observation():
     data = {name: column[::-1] for name, column in columns().items()}
     assert_holds(jreplay.from_arrays(data, view=jreplay.Items()), data)
-    with pytest.warns(UserWarning, match=r"view=Items\(\)"):
-        buffer = jreplay.from_arrays(data)
-    assert_holds(buffer, data | {"timeouts": data["timeouts"] | ~data["terminals"]})
+    expected = data | {"timeouts": data["timeouts"] | ~data["terminals"]}
+    assert_holds(jreplay.from_arrays(data), expected)
+
+
+def test_rounding_is_no_break():
+    data = closed()
+    data["next_observations"] = np.nextafter(data["next_observations"], np.float32(9))
+    buffer = jreplay.from_arrays(data)
+    assert buffer.capacity == 26
+    assert jreplay.contents(buffer).truncated.tolist() == data["timeouts"].tolist()
 
 
 def test_nan_and_another_precision_are_no_jump():
@@ -416,8 +433,14 @@ def test_minari_leaves_out_text(minari):
             jreplay.from_minari(dataset, exclude=exclude)
 
 
-def test_minari_warns_of_a_reward_that_is_not_finite(minari):
+def test_minari_refuses_a_reward_that_is_not_finite(minari):
     episodes = episode([1, 2, 3]), episode([4, 5, 6], (0.5, np.inf), (True, True))
-    with pytest.warns(UserWarning, match="rewards has inf in episode 1") as caught:
+    with pytest.raises(ValueError, match="rewards has inf in episode 1"):
         jreplay.from_minari(written(minari, lambda s: s.Discrete(9), *episodes))
+
+
+def test_minari_warns_of_an_observation_that_is_not_finite(minari):
+    dataset = written(minari, lambda s: s.Box(-np.inf, np.inf, ()), episode([1, 2, np.inf]))
+    with pytest.warns(UserWarning, match=r"observations\['x'\] has inf in episode 0") as caught:
+        assert jreplay.contents(jreplay.from_minari(dataset)).next_obs["x"].tolist() == [2, np.inf]
     assert caught[0].filename == __file__

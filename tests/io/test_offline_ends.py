@@ -124,17 +124,37 @@ def test_columns_that_are_not_needed_are_not_read(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32])
-def test_timeouts_that_are_all_terminal_get_a_warning_whose_advice_works(dtype):
+def test_timeouts_that_are_all_terminal_need_a_layout(dtype):
     data = closed()
     dones, timeouts = data["terminals"] | data["timeouts"], data["timeouts"]
     data |= {"terminals": dones.astype(dtype), "timeouts": timeouts.astype(dtype)}
-    with pytest.warns(UserWarning, match="All 4 timeouts are also terminals") as caught:
-        assert_holds(jreplay.from_arrays(data), data)
-    assert caught[0].filename == __file__
-    advice = re.findall(r"pass (.*?) as (\w+)", str(caught[0].message))
-    choices = [{"terminals": dones & ~timeouts}, {"timeouts": timeouts & ~dones}]
-    for (formula, name), choice in zip(advice, choices, strict=True):
-        assert_holds(jreplay.from_arrays(data | {name: eval(formula, dict(data))}), data | choice)
+    closed_by_hand = data | {"terminals": np.append(dones[:-1], False)}
+    for doubtful in (data, closed_by_hand):
+        with pytest.raises(ValueError, match=r'row 8.* layout="sb3" if .* layout="d4rl" if'):
+            jreplay.from_arrays(doubtful)
+    assert_holds(jreplay.from_arrays(data, layout="d4rl"), data)
+    assert_holds(jreplay.from_arrays(data, layout="sb3"), data | {"terminals": dones & ~timeouts})
+
+
+@pytest.mark.parametrize("terminals", [[0, 1, 0, 1], [0, 0, 0, 1]])
+@pytest.mark.parametrize("masks", ["all ones", "done"])
+@pytest.mark.parametrize("timeouts", [{}, {"timeouts": [0] * 4}])
+def test_masks_never_overrule_terminals_without_a_layout(terminals, masks, timeouts):
+    obs = np.float32([0, 1, 2, 3])
+    data = {"observations": obs, "next_observations": obs + 1, "actions": obs, "rewards": obs}
+    data |= {"terminals": terminals, "masks": terminals if masks == "done" else [1] * 4} | timeouts
+    with pytest.raises(ValueError, match=r'column masks .* layout="ogbench" if .* layout="d4rl"'):
+        jreplay.from_arrays(data)
+    steps = jreplay.contents(jreplay.from_arrays(data, layout="d4rl"))
+    assert (steps.terminated.tolist(), steps.truncated.any()) == (terminals, False)
+
+
+def test_masks_that_say_more_than_the_flags_are_refused():
+    with pytest.raises(ValueError, match="column masks"):  # They mark padding.
+        jreplay.from_arrays(columns() | {"masks": np.arange(20) < 17}, layout="d4rl")
+    masks = ~(columns()["terminals"] | columns()["timeouts"])
+    with pytest.raises(ValueError, match=r"column masks .* in row 8.* layout="):
+        jreplay.from_arrays(columns(without="timeouts") | {"masks": masks})
 
 
 def test_environments_side_by_side_get_advice_that_works():
@@ -149,10 +169,19 @@ def test_environments_side_by_side_get_advice_that_works():
 
 @pytest.mark.parametrize(
     ("name", "row", "value"),
-    [("rewards", 7, np.nan), ("observations", 5, np.inf), ("next_observations", 19, -np.inf)],
+    [("observations", 5, np.inf), ("next_observations", 19, -np.inf)],
 )
-def test_values_that_are_not_finite_get_a_warning(name, row, value):
+def test_observations_that_are_not_finite_get_a_warning(name, row, value):
     data = closed()
     data[name][row] = value
     with pytest.warns(UserWarning, match=f"not finite: {name} has {value} in row {row}\\."):
         assert_holds(jreplay.from_arrays(data), data)
+
+
+def test_a_reward_that_is_not_finite_is_refused_unless_its_row_is_left_out():
+    data = columns(without="next_observations")
+    data["rewards"][8] = np.nan  # This row is a timeout.
+    assert jreplay.size(jreplay.from_arrays(data, layout="d4rl")) == 17
+    data["rewards"][11] = np.inf
+    with pytest.raises(ValueError, match="rewards has inf in row 11"):
+        jreplay.from_arrays(data, layout="d4rl")

@@ -1,6 +1,4 @@
-"""OGBench, robomimic, d3rlpy and Arrow, each written out from episodes that are kept as lists."""
-
-import contextlib
+"""Each library's layout, and Arrow, written out from episodes that are kept as lists."""
 
 import jax
 import numpy as np
@@ -32,7 +30,7 @@ def test_ogbench_terminates_where_the_mask_is_zero():
     data = {"observations": obs, "next_observations": obs + 1, "actions": obs, "rewards": obs}
     data |= {"terminals": [0, 0, 1, 0, 0, 1], "masks": [1, 0, 1, 1, 1, 1]}
     for more in ({}, {"timeouts": [0] * 6}):
-        steps = jreplay.contents(jreplay.from_arrays(data | more))
+        steps = jreplay.contents(jreplay.from_arrays(data | more, layout="ogbench"))
         assert steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
         assert steps.truncated.tolist() == [0, 0, 1, 0, 0, 1]
         assert steps.next_obs.tolist() == [1, 2, 3, 11, 12, 13]
@@ -62,15 +60,82 @@ def ogbench(form, goals):
 @pytest.mark.parametrize("goals", [(), (1, 2, 13, 20, 55)])
 def test_ogbench_with_a_single_task(form, goals):
     data, expected = ogbench(form, goals)
-    assert_holds(jreplay.from_arrays(data), expected)
+    with pytest.raises(ValueError, match='layout="ogbench"'):
+        jreplay.from_arrays(data)
+    assert_holds(jreplay.from_arrays(data, layout="ogbench"), expected)
 
 
 @pytest.mark.parametrize("form", ["file", "regular", "compact"])
 def test_ogbench_without_rewards(form):
     data, expected = ogbench(form, None)
-    guessed = pytest.warns(UserWarning, match="read as a goal-conditioned dataset of OGBench")
-    with contextlib.nullcontext() if form == "compact" else guessed:
-        assert_holds(jreplay.from_arrays(data | {"qpos": data["observations"]}), expected)
+    with pytest.raises(ValueError, match=r'no column named rewards.* layout="ogbench"'):
+        jreplay.from_arrays(data)
+    data["qpos"] = data["observations"]
+    assert_holds(jreplay.from_arrays(data, layout="ogbench"), expected)
+    with pytest.raises(ValueError, match="named reward but none named rewards"):
+        jreplay.from_arrays(data | {"reward": data["terminals"]}, layout="ogbench")
+
+
+def test_d4rl_leaves_out_the_row_of_a_timeout_without_a_warning():
+    data = columns(without="next_observations")
+    data["timeouts"] &= ~data["terminals"]
+    buffer = jreplay.from_arrays(data, layout="d4rl")
+    assert_holds(buffer, without_final_observations(episodes()))
+
+
+def sb3(size, steps):
+    """The attributes of a `ReplayBuffer` of two environments, and the steps that it still holds."""
+    rows = [row for episode in episodes() for row in episode]
+    played = [rows[:steps], rows[10 : 10 + steps]]
+    ring = {name: np.zeros((size, 2), np.float32) for name in ("rewards", "dones", "timeouts")}
+    ring |= {name: np.zeros((size, 2, 2), "f4") for name in ("observations", "next_observations")}
+    ring["actions"] = np.zeros((size, 2, 1), np.int64)
+    for environment, run in enumerate(played):
+        for time, row in enumerate(run):
+            row["timeouts"] &= not row["terminals"]
+            for name, array in ring.items():
+                done = row["terminals"] or row["timeouts"]
+                array[time % size, environment] = row.get(name, done)
+        run[-1]["timeouts"] = not run[-1]["terminals"]
+    others = {"pos": steps % size, "full": steps >= size, "n_envs": 2, "device": object()}
+    return ring | others, stacked([row for run in played for row in run[-size:]])
+
+
+@pytest.mark.parametrize("size", [7, 10, 16], ids=["wrapped", "just full", "not full"])
+def test_a_replay_buffer_of_sb3(size):
+    attributes, expected = sb3(size, steps=10)
+    with pytest.raises(ValueError, match='layout="sb3"'):
+        jreplay.from_arrays(attributes)
+    assert_holds(jreplay.from_arrays(attributes, layout="sb3"), expected)
+
+
+def test_sb3_as_rows_in_a_file(tmp_path):
+    expected = closed()
+    expected["terminals"] &= ~expected["timeouts"]
+    data = expected | {"dones": expected["terminals"] | expected["timeouts"]}
+    del data["terminals"]
+    np.savez(tmp_path / "data.npz", **data, notes=np.array([None]))
+    assert_holds(jreplay.from_arrays(tmp_path / "data.npz", layout="sb3"), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pos": None}, r"pass vars\(replay\)"),  # Unwritten rows could not be told from others.
+        ({"pos": 16}, "pos must be a whole number from 0 to 15"),
+        ({"rewards": np.zeros(32)}, r"every column must be \[time, environments"),
+        ({"next_observations": None}, "no column named next_observations"),
+    ],
+)
+def test_bad_replay_buffers_are_named(changes, message):
+    data = {name: x for name, x in (sb3(16, 10)[0] | changes).items() if x is not None}
+    with pytest.raises(ValueError, match=message):
+        jreplay.from_arrays(data, layout="sb3")
+
+
+def test_layout_is_that_of_the_dataset():
+    with pytest.raises(ValueError, match="layout must be one of 'd4rl', 'sb3', 'ogbench'"):
+        jreplay.from_arrays(columns(), layout="gpu")
 
 
 def test_d3rlpy_columns():
@@ -140,14 +205,28 @@ def test_robomimic(tmp_path):
         assert_holds(jreplay.from_arrays(chosen), in_groups(stacked(played[1] + played[4])))
 
 
-@pytest.mark.parametrize("all_end_done", [False, True])
-def test_robomimic_without_next_observations(all_end_done):
-    played = episodes() if all_end_done else demonstrations()
-    for episode in played * all_end_done:
-        episode[-1]["terminals"] = True
-    with contextlib.nullcontext() if all_end_done else loses_rows():
-        buffer = jreplay.from_arrays(robomimic(played, has_next=False))
-    assert_holds(buffer, in_groups(without_final_observations(played)))
+def test_robomimic_without_next_observations():
+    with loses_rows():
+        buffer = jreplay.from_arrays(robomimic(demonstrations(), has_next=False))
+    assert_holds(buffer, in_groups(without_final_observations(demonstrations())))
+
+
+def test_robomimic_dones_at_every_end_need_a_sign_of_success_or_a_layout():
+    played = episodes()
+    for episode in played:
+        for row in episode:
+            row["terminals"] = row is episode[-1]
+            row["rewards"] = float(row["terminals"])
+
+    def check(**options):
+        buffer = jreplay.from_arrays(robomimic(played, has_next=False), **options)
+        assert_holds(buffer, in_groups(without_final_observations(played)))
+
+    check()
+    played[1][-1]["rewards"] = 0.0
+    with pytest.raises(ValueError, match=r'1 of 6 show no sign .* layout="d4rl"'):
+        check()
+    check(layout="d4rl")
 
 
 @pytest.mark.parametrize(

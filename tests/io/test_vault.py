@@ -158,6 +158,17 @@ def test_flags_that_make_no_steps_are_refused(tmp_path, data, message):
         jreplay.from_vault(write(tmp_path, in_rows(data)))
 
 
+def test_timeouts_that_are_all_terminal_need_a_layout(tmp_path):
+    data = closed()
+    path = write(tmp_path, in_rows(data | {"terminals": data["terminals"] | data["timeouts"]}))
+    with pytest.raises(ValueError, match='layout="sb3"'):
+        jreplay.from_vault(path)
+    data["terminals"] &= ~data["timeouts"]
+    assert_holds(jreplay.from_vault(path, layout="sb3"), data)
+    with pytest.raises(ValueError, match="Items keeps the vault's fields as they are"):
+        jreplay.from_vault(path, layout="sb3", view=jreplay.Items())
+
+
 def test_items_that_are_not_finite_get_a_warning(tmp_path):
     path = write(tmp_path, {"reward": np.float32([[0, 0, 0], [0, 0, np.nan]])})
     with pytest.warns(UserWarning, match="reward has nan in row 1 at time 2"):

@@ -8,33 +8,39 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jreplay._base import checks, joins
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field
 from jreplay._core.buffer import Buffer
-from jreplay._io.datasets.columns import FLAGS, find_columns
-from jreplay._io.datasets.ends import Ends, read_ends
-from jreplay._io.datasets.layouts import as_plain_columns
-from jreplay._io.datasets.loader import Recording, load, rows_at_once, sweep, view_of
+from jreplay._io.datasets.columns import find_columns
+from jreplay._io.datasets.ends import Ends, flag_names, read_ends
+from jreplay._io.datasets.layouts import Table, as_table
+from jreplay._io.datasets.loader import Recording, load, rows_at_once, streams_of, sweep, view_of
 from jreplay._io.datasets.other_ends import check_other_ends
 from jreplay._io.datasets.rows import Column
 from jreplay._io.datasets.sources import opened
-from jreplay._io.datasets.warn import NonFinite, warn
+from jreplay._io.datasets.warn import NonFinite, check_rewards, warn
 from jreplay._views.base import EpisodeView, View
 from jreplay._views.hindsight import Hindsight
 
 
-def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_options: Any) -> Buffer:
+def from_arrays(
+    columns: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    layout: str | None = None,
+    **init_options: Any,
+) -> Buffer:
     """Returns a buffer that holds D4RL-style columns `[N, ...]`, one row per step, in order.
 
     An episode never borrows the next one's first observation. Without `next_observations`, a
     terminal step gets zeros as its `next_obs`; and the row of a timeout, like an unflagged last
-    row, becomes the final observation of the step before it, with a warning. With them, an episode
-    is also truncated wherever they do not continue into the next row, with a warning.
+    row, becomes the final observation of the step before it. With them, an episode is also
+    truncated wherever they do not continue into the next row, as in `extend`.
 
-    It also reads the layouts of OGBench (`masks`, `valids`), d3rlpy (`episode_terminals`, or a file
-    of episodes) and robomimic (`data/demo_N`). Any other column that bears on episode ends must
-    agree with the flags. Rewards and observations that are not finite get a warning.
+    It also reads d3rlpy's data (`episode_terminals`, or a file of episodes) and robomimic's
+    (`data/demo_N`). Any other column that bears on episode ends must agree with the flags, and
+    rewards must be finite.
 
     Args:
         columns: A dict, an Arrow table, an open `.npz` file, an HDF5 group, or the path of an
@@ -42,6 +48,11 @@ def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_opti
             `timeouts` or `next_observations` or both. A column `extras` becomes `Step.extras`;
             others are not stored. Flags are bools or 0/1 numbers. Flags, rewards and integer
             actions may be `[N, 1]`. All but the flags may be dicts of columns.
+        layout: What the flags mean. Columns that can be read in two ways are refused without it.
+            Under `"d4rl"`, every terminal is a true end. Under `"sb3"`, a terminal (or `dones`)
+            that is also a timeout is a time limit, and `columns` may be `vars(replay_buffer)`.
+            Under `"ogbench"`, `terminals` marks where recordings stop, `masks` is 0 at true ends,
+            and rewards default to 0. This is not the `layout` of `init`.
         **init_options: As in `init`. `view` defaults to `Transitions()`, and `capacity` to just
             enough; a smaller one is refused, except for a `Reservoir`. Each of the `streams`, by
             default one per shard, gets whole episodes.
@@ -55,24 +66,24 @@ def from_arrays(columns: Mapping[str, Any] | str | os.PathLike[str], **init_opti
         >>> print(jreplay.size(buffer), jreplay.contents(buffer).next_obs)
         3 [ 1.  2. 11.]
     """
+    if layout is not None:
+        checks.one_of("layout", layout, "d4rl", "sb3", "ogbench")
+    streams_of(init_options)  # A slip in it shows before any file is read.
     with opened(columns) as source:
-        return load_steps(as_plain_columns(source), init_options)
+        return load_steps(as_table(source, layout), init_options)
 
 
-def load_steps(
-    source: Mapping[str, Any], options: dict[str, Any], runs: int = 1, hint: str = ""
-) -> Buffer:
-    """Loads columns that hold so many runs of equal length, one after the other.
-
-    `hint` is added to the messages that ask for other flags.
-    """
-    view, columns = view_of(options), find_columns(source)
+def load_steps(table: Table, options: dict[str, Any], hint: str = "") -> Buffer:
+    """Loads a table as `Step`s. `hint` is added to the messages that ask for other flags."""
+    view, columns = view_of(options), find_columns(table.columns, table.layout)
     length = len(columns["terminals"].array)
-    bounds = np.arange(runs + 1) * (length // runs)
-    ends = _find_ends(source, columns, view, bounds, hint)
+    bounds = np.arange(table.runs + 1) * (length // table.runs)
+    ends, breaks = _find_ends(table, columns, view, bounds, hint)
     rows, truncated = np.arange(length), ends.truncated
     if "next_observations" not in columns:
-        rows, truncated = _without_final_observations(ends, view)
+        rows, truncated = _without_final_observations(ends, view, table.layout)
+    for column in jax.tree.leaves(columns.get("rewards")):
+        check_rewards(column.name, column.take(rows), lambda i: f"row {rows[i]}")
     zeros = np.broadcast_to(np.float32(0), length)
     rewards = columns.get("rewards", Column("rewards", zeros, Field((), zeros.dtype)))
     obs, non_finite = columns["observations"], NonFinite()
@@ -98,7 +109,7 @@ def load_steps(
         return Step(
             obs=watched(obs, row),
             action=_take(columns["actions"], row),
-            reward=watched(rewards, row),
+            reward=_take(rewards, row),
             next_obs=next_obs(row),
             terminated=ends.terminated[row],
             truncated=truncated[row],
@@ -117,7 +128,7 @@ def load_steps(
             extras=columns.get("extras"),
         ),
     ).replace(terminated=FLAG, truncated=FLAG)
-    closes = (ends.terminated | truncated)[rows]
+    closes = (ends.terminated | truncated | breaks)[rows]
     buffer = load(
         Recording(fields, len(rows), read, closes, np.searchsorted(rows, bounds)), options
     )
@@ -130,35 +141,35 @@ def _take(columns: PyTree, rows: np.ndarray) -> PyTree:
 
 
 def _find_ends(
-    source: Mapping[str, Any], columns: dict[str, PyTree], view: View, bounds: np.ndarray, hint: str
-) -> Ends:
-    """Reads the flags, adds the ends that they leave out, and checks the other columns."""
+    table: Table, columns: dict[str, PyTree], view: View, bounds: np.ndarray, hint: str
+) -> tuple[Ends, np.ndarray]:
+    """Reads the flags, ends each run, and checks the other columns.
+
+    Also returns the rows without a flag after which `extend` will end an episode by itself.
+    """
     obs, next_obs = columns["observations"], columns.get("next_observations")
-    flags = {name: columns[name].whole() for name in FLAGS if name in columns}
-    ends = read_ends(
-        flags, has_rewards="rewards" in columns, has_next=next_obs is not None, hint=hint
-    )
+    flags = {name: columns[name].whole() for name in flag_names(table.layout) if name in columns}
+    has_rewards, has_next = "rewards" in columns, next_obs is not None
+    ends = read_ends(flags, table.layout, has_rewards=has_rewards, has_next=has_next)
     # Items that bring their own next observation stand alone, so their order says nothing.
-    is_ordered = next_obs is None or isinstance(view, EpisodeView)
-    jumps, stops = np.zeros((2, len(ends.last)), bool)
+    is_ordered = not has_next or isinstance(view, EpisodeView)
+    breaks, stops = np.zeros((2, len(ends.last)), bool)
     stops[bounds[1:] - 1] = is_ordered
-    marked = ends.terminated | ends.truncated
-    if is_ordered and next_obs is not None:
-        jumps = _jumps(obs, next_obs, bounds) & ~marked & ~stops
-    cuts = jumps | (stops & ~marked)
-    ends = ends._replace(truncated=ends.truncated | cuts, last=ends.last | jumps | stops)
-    check_other_ends(source, columns.keys() - flags.keys(), ends, is_ordered=is_ordered, hint=hint)
-    if jumps.any():
-        warn(
-            f"In {jumps.sum()} of {len(jumps)} rows, first in row {jumps.argmax()}, "
-            "next_observations is not the next row's observation, yet no flag is set. These steps "
-            "are stored as truncated. Mark them in timeouts or, if the rows are shuffled, use "
-            "view=Items()."
-        )
-    return ends
+    ends = ends._replace(
+        truncated=ends.truncated | (stops & ~ends.terminated), last=ends.last | stops
+    )
+    if is_ordered and has_next and getattr(view, "check_joins", True):
+        breaks = _breaks(obs, next_obs, bounds) & ~ends.terminated & ~ends.truncated
+    read = columns.keys() - flags.keys()
+    check_other_ends(
+        table.columns, read, ends, breaks, table.layout, is_ordered=is_ordered, hint=hint
+    )
+    return ends, breaks
 
 
-def _without_final_observations(ends: Ends, view: View) -> tuple[np.ndarray, np.ndarray]:
+def _without_final_observations(
+    ends: Ends, view: View, layout: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows that make a step, and the flags with each truncation one row earlier."""
     if isinstance(view, Hindsight) and (ends.terminated & ends.last).any():
         raise ValueError(
@@ -168,7 +179,8 @@ def _without_final_observations(ends: Ends, view: View) -> tuple[np.ndarray, np.
     unknown = ends.last & ~ends.terminated
     if unknown.all():
         raise ValueError("No row is followed by its next observation. Add next_observations.")
-    if lost := np.count_nonzero(unknown & ~ends.final):
+    # D4RL leaves these rows out too, so those who name it expect that.
+    if layout != "d4rl" and (lost := np.count_nonzero(unknown & ~ends.final)):
         warn(
             f"{lost} of {len(unknown)} rows end an episode without terminating it, and their next "
             "observation is not in the data. Each serves as the final observation of the step "
@@ -179,15 +191,14 @@ def _without_final_observations(ends: Ends, view: View) -> tuple[np.ndarray, np.
     return np.flatnonzero(~unknown), ends.truncated | earlier
 
 
-def _jumps(obs: PyTree, next_obs: PyTree, bounds: np.ndarray) -> np.ndarray:
+def _breaks(obs: PyTree, next_obs: PyTree, bounds: np.ndarray) -> np.ndarray:
     """Flags the rows whose next observation is not the next row's observation."""
-    jumps = np.zeros(bounds[-1], bool)
+    breaks = np.zeros(bounds[-1], bool)
     pairs = list(zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs), strict=True))
     most = max(rows_at_once([x.field for pair in pairs for x in pair]) // (len(bounds) - 1), 1)
     chunks = tqdm(sweep(bounds, most), "Checking", -(-int(bounds[1]) // most), leave=False)
     for rows, _ in chunks:
         for present, promised in pairs:
-            a, b = present.take(np.minimum(rows + 1, len(jumps) - 1)), promised.take(rows)
-            differs = (a != b) & ((a == a) | (b == b))  # NaN continues into NaN.
-            jumps[rows] |= differs.any(axis=tuple(range(1, a.ndim)))
-    return jumps
+            following = present.take(np.minimum(rows + 1, len(breaks) - 1))
+            breaks[rows] |= joins.differs(following, promised.take(rows), 1)
+    return breaks

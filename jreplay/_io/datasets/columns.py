@@ -9,37 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import FLAG, Field, field_of
+from jreplay._io.datasets.ends import flag_names
 from jreplay._io.datasets.other_ends import bears_on_ends
 from jreplay._io.datasets.rows import Column
 from jreplay._io.datasets.sources import arrays_at, names_in
 
-FLAGS = ("terminals", "timeouts", "episode_terminals", "masks", "valids")
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 # Loading without an optional column that is there under another name would lose what it says.
 _OPTIONAL = {
+    "rewards": re.compile(r"r|rews?|rewards?", re.IGNORECASE),
     "timeouts": re.compile(r"time_?outs?|truncat(ed|eds|ions?)", re.IGNORECASE),
     "next_observations": re.compile(r"next_?(obs|observations?|states?)", re.IGNORECASE),
     "extras": re.compile(r"extra", re.IGNORECASE),
 }
-# All that a dataset of OGBench without rewards can have.
-_GOAL_CONDITIONED = {
-    *("observations", "actions", "terminals", "next_observations", "valids", "extras"),
-    *("qpos", "qvel", "button_states", "oracle_reps"),
-}
 
 
-def find_columns(source: Mapping[str, Any]) -> dict[str, PyTree]:
+def find_columns(source: Mapping[str, Any], layout: str | None) -> dict[str, PyTree]:
     """Returns a tree of `Column`s, all of one length, for each known name that is there."""
-    names = names_in(source)
-    known = dict.fromkeys((*_REQUIRED, *_OPTIONAL, *FLAGS))
-    _check_names(names)
+    names, flags = names_in(source), flag_names(layout)
+    _check_names(names, layout)
     columns = {
         name: as_columns(name, arrays_at(source, name, name))
-        for name in known
-        # Others use OGBench's names for masks of actions, and for discounts.
-        if name in names and (name not in ("masks", "valids") or _holds_flags(source, name))
+        for name in dict.fromkeys((*_REQUIRED, "next_observations", "extras", *flags))
+        if name in names
     }
     first, *rest = jax.tree.leaves(list(columns.values()))
     for column in rest:
@@ -50,9 +45,11 @@ def find_columns(source: Mapping[str, Any]) -> dict[str, PyTree]:
             )
     if not len(first.array):
         raise ValueError("The columns have no rows.")
-    for name in columns.keys() & FLAGS:
+    checks.whole_number("The number of rows", len(first.array))
+    for name in columns.keys() & flags:
         columns[name] = _as_flags(name, columns[name])
-    _check_cuts_are_known(columns, names)
+    if layout != "ogbench":
+        _check_cuts_are_known(columns, names)
     if "rewards" in columns:
         columns["rewards"] = jax.tree.map(_as_rewards, columns["rewards"])
     columns["actions"] = jax.tree.map(_as_actions, columns["actions"])
@@ -71,12 +68,17 @@ def as_columns(name: str, arrays: PyTree) -> PyTree:
     return jax.tree.map_with_path(column, arrays)
 
 
-def _check_names(names: list[str]) -> None:
-    missing = [name for name in _REQUIRED if name not in names]
-    if missing and not (missing == ["rewards"] and _GOAL_CONDITIONED.issuperset(names)):
+def _check_names(names: list[str], layout: str | None) -> None:
+    required = {
+        "ogbench": ("observations", "actions", "terminals"),
+        "sb3": (*_REQUIRED, "next_observations", "timeouts"),
+    }.get(layout or "d4rl", _REQUIRED)
+    if missing := [name for name in required if name not in names]:
         hint = ""
         if "terminals" in missing and "dones" in names:
-            hint = " If dones also marks time limits, terminals is dones * (1 - timeouts)."
+            hint = ' If dones also marks the timeouts, as in Stable-Baselines3, pass layout="sb3".'
+        elif missing == ["rewards"]:
+            hint = ' For a goal-conditioned dataset of OGBench, pass layout="ogbench".'
         raise ValueError(
             f"The data has no column named {' or '.join(missing)}. It has {_listed(names)}. "
             f"Pass a dict that gives the columns these names.{hint}"
@@ -97,14 +99,11 @@ def _listed(names: list[str]) -> str:
 def _check_cuts_are_known(columns: dict[str, PyTree], names: list[str]) -> None:
     if columns.keys() & {"next_observations", "timeouts", "episode_terminals"}:
         return
-    # In OGBench, terminals marks the cuts. Masks that only negate terminals are no sign of it.
-    if (
-        "rewards" not in columns
-        or ("valids" in columns and not columns["valids"].whole().all())
-        or ("masks" in columns and (columns["masks"].whole() == columns["terminals"].whole()).any())
-    ):
-        return
-    others = [name for name in names if name not in columns and bears_on_ends(name)]
+    others = [
+        name
+        for name in names
+        if name not in (*columns, *flag_names("ogbench")) and bears_on_ends(name)
+    ]
     raise ValueError(
         "The data has no column named timeouts or next_observations, so an episode that was cut "
         "short would run into the next. "
@@ -113,6 +112,7 @@ def _check_cuts_are_known(columns: dict[str, PyTree], names: list[str]) -> None:
             if others
             else "If none was, pass timeouts that are all False."
         )
+        + ' If terminals marks those rows, as in OGBench, pass layout="ogbench".'
     )
 
 
@@ -120,20 +120,13 @@ def _is_one_per_step(column: Any) -> bool:
     return isinstance(column, Column) and column.field.shape in ((), (1,))
 
 
-def _holds_flags(source: Mapping[str, Any], name: str) -> bool:
-    try:
-        column = as_columns(name, arrays_at(source, name, name))
-    except (TypeError, ValueError):
-        return False
-    return _is_one_per_step(column) and bool(np.isin(column.whole(), (0, 1)).all())
-
-
 def _as_flags(name: str, column: Any) -> Column:
     if not _is_one_per_step(column):
         got = f"shape {column.array.shape}" if isinstance(column, Column) else "a group"
         raise ValueError(
             f"{name} must have shape [N] or [N, 1], one flag per step, got {got}. If the columns "
-            "are [time, environments, ...], pass np.concatenate(x.swapaxes(0, 1)) for each x."
+            "are [time, environments, ...], pass np.concatenate(x.swapaxes(0, 1)) for each x. "
+            'For a ReplayBuffer of Stable-Baselines3, pass vars(replay) and layout="sb3".'
         )
     return dataclasses.replace(column, field=FLAG)
 

@@ -1,4 +1,4 @@
-"""Where episodes end, according to the flags of D4RL, d3rlpy or OGBench.
+"""Where episodes end, according to the flags and the layout that gives them their meaning.
 
 One episode that is cut short after three steps, in each layout that lacks next observations:
 
@@ -9,14 +9,13 @@ One episode that is cut short after three steps, in each layout that lacks next 
     OGBench, compact     terminals           0   0   1   1
                          valids              1   1   1   0
 
-OGBench marks a true end with `masks == 0`, and its recording goes on through it.
+OGBench marks a true end with `masks == 0`, and its recording goes on through it, as robomimic's
+does. Stable-Baselines3 sets its `dones` at every end, and `timeouts` too at a time limit.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-
-from jreplay._io.datasets.warn import warn
 
 
 class Ends(NamedTuple):
@@ -30,40 +29,47 @@ class Ends(NamedTuple):
     """The layout means this row as a final observation, and not as a step."""
 
 
+def flag_names(layout: str | None) -> tuple[str, ...]:
+    """Returns the columns that a layout reads as flags."""
+    if layout == "ogbench":
+        return "terminals", "masks", "valids"
+    return "terminals", "timeouts", "episode_terminals"
+
+
 def read_ends(
-    flags: dict[str, np.ndarray], *, has_rewards: bool, has_next: bool, hint: str
+    flags: dict[str, np.ndarray], layout: str | None, *, has_rewards: bool, has_next: bool
 ) -> Ends:
     """Takes from `flags` the columns that it understands. The rest have yet to be checked."""
-    # Beside a column of timeouts, masks that are all 1 may only say that no row is padding.
-    has_masks = "masks" in flags and not ("timeouts" in flags and flags["masks"].all())
     terminals = flags.pop("terminals")
     none = np.zeros_like(terminals)
-    timeouts = flags.pop("timeouts", none)
-    if timeouts.any() and terminals[timeouts].all():
-        warn(
-            f"All {timeouts.sum()} timeouts are also terminals, as Stable-Baselines3 writes them. "
-            "They are stored as terminated, so no value is bootstrapped there. If they are time "
-            "limits, pass terminals * (1 - timeouts) as terminals. If they are true ends, pass "
-            f"timeouts * (1 - terminals) as timeouts.{hint}"
-        )
-    timeouts = timeouts | (flags.pop("episode_terminals", none) & ~terminals)
-    is_compact = not has_next and "valids" in flags and _is_compact(terminals, ~flags["valids"])
-    # Data that has timeouts of its own does not use terminals for them.
-    if timeouts.any() or (has_rewards and not is_compact and not has_masks):
-        return Ends(terminals, timeouts, terminals | timeouts, none)
+    if layout == "ogbench":
+        terminated = ~flags.pop("masks", ~none)
+        if not has_next and "valids" in flags and _is_compact(terminals, ~flags["valids"]):
+            final = ~flags.pop("valids")
+            return Ends(terminated & ~final, final, final, final)
+        final = none if has_rewards or has_next else terminals
+        return Ends(terminated & ~final, terminals & ~terminated, terminals, final)
 
-    terminated = ~flags.pop("masks", ~none)
-    if is_compact:
-        final = ~flags.pop("valids")
-        return Ends(terminated & ~final, final, final, final)
-    if not has_rewards:
-        warn(
-            "The data has no rewards, so it is read as a goal-conditioned dataset of OGBench: "
-            "every reward is 0, and terminals marks where an episode was cut short. If it is "
-            "anything else, add the columns rewards and timeouts."
+    timeouts, last = flags.pop("timeouts", none), flags.pop("episode_terminals", none)
+    if layout == "robomimic":
+        return Ends(terminals, last & ~terminals, last, none)
+    if layout == "sb3":
+        terminals = terminals & ~timeouts
+    elif layout is None:
+        _check_not_sb3(terminals, timeouts)
+    timeouts = timeouts | (last & ~terminals)
+    return Ends(terminals, timeouts, terminals | timeouts, none)
+
+
+def _check_not_sb3(terminals: np.ndarray, timeouts: np.ndarray) -> None:
+    """A timeout that is not terminal rules it out, but for the last, which users set by hand."""
+    both = terminals & timeouts
+    if both.any() and not (timeouts & ~terminals)[:-1].any():
+        raise ValueError(
+            f"The timeouts are also terminals, first in row {both.argmax()}, so these rows may be "
+            'time limits or true ends. Pass layout="sb3" if they are time limits, as '
+            'Stable-Baselines3 writes them, or layout="d4rl" if every terminal is a true end.'
         )
-    final = none if has_rewards or has_next else terminals
-    return Ends(terminated, terminals & ~terminated, terminals, final)
 
 
 def _is_compact(terminals: np.ndarray, final: np.ndarray) -> bool:

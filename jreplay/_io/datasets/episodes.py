@@ -1,6 +1,6 @@
 """Steps from the episodes of a Minari dataset."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, LeadingAxes, Schema, as_array, field_of
 from jreplay._core.buffer import Buffer
-from jreplay._io.datasets.loader import Recording, load
+from jreplay._io.datasets.loader import Recording, load, streams_of
 from jreplay._io.datasets.rows import by_part
-from jreplay._io.datasets.warn import NonFinite
+from jreplay._io.datasets.sources import check_nesting
+from jreplay._io.datasets.warn import NonFinite, check_rewards
 
 
 def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_options: Any) -> Buffer:
@@ -40,8 +41,12 @@ def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_optio
         )
     if not len(dataset):
         raise ValueError("The dataset has no episodes.")
-    excluded = _check_excluded(exclude, dataset[0])
-    fields = _fields(_steps(dataset[0], excluded))
+    streams_of(init_options)  # A slip in it shows before any episode is read.
+    indices = np.asarray(dataset.episode_indices)
+    # The last episode shows at once whether the metadata claims more than there are.
+    first, _ = _episodes(dataset, indices[[0, -1]])
+    excluded = _check_excluded(exclude, first)
+    fields = _fields(_steps(first, excluded))
     schema, non_finite = Schema.of(fields), NonFinite()
 
     def checked(episode: Any) -> Step:
@@ -55,20 +60,25 @@ def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_optio
 
     def ends_of(episode: Any) -> np.ndarray:
         steps = checked(episode)
-        watched = [("observations", steps.obs), ("observations", steps.next_obs)]
-        for name, tree in (*watched, ("rewards", steps.reward)):
+
+        def where(_: int) -> str:
+            return f"episode {episode.id}"
+
+        check_rewards("rewards", steps.reward, where)
+        for tree in (steps.obs, steps.next_obs):
             for path, leaf in jax.tree.leaves_with_path(tree):
-                non_finite.check(name + keystr(path), leaf, lambda _: f"episode {episode.id}")
+                non_finite.check("observations" + keystr(path), leaf, where)
         return steps.terminated | steps.truncated
 
     # Metadata has the lengths, but flags inside an episode take slots too.
-    ends = list(map(ends_of, tqdm(dataset, desc="Checking", unit="episode", leave=False)))
-    starts, indices = np.cumsum([0, *map(len, ends)]), np.asarray(dataset.episode_indices)
+    episodes = _episodes(dataset, indices)
+    ends = list(map(ends_of, tqdm(episodes, "Checking", len(indices), False, unit="episode")))
+    starts = np.cumsum([0, *map(len, ends)])
     unfinished: dict[int, Step] = {}
 
     def read(rows: np.ndarray) -> Step:
         wanted, pieces = dict(by_part(starts, rows)), []
-        new = iter(dataset.iterate_episodes(indices[[i for i in wanted if i not in unfinished]]))
+        new = _episodes(dataset, indices[[i for i in wanted if i not in unfinished]])
         for i in unfinished.keys() - wanted.keys():
             del unfinished[i]
         for i, within in wanted.items():
@@ -84,6 +94,16 @@ def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_optio
     return buffer
 
 
+def _episodes(dataset: Any, indices: np.ndarray) -> Iterator[Any]:
+    try:
+        yield from dataset.iterate_episodes(indices)
+    except (KeyError, FileNotFoundError) as error:
+        raise ValueError(
+            f"The dataset claims {len(dataset):,} episodes, but its files lack some of them. "
+            f"Download or write it again. ({error})"
+        ) from error
+
+
 def _rows(tree: PyTree, rows: slice | np.ndarray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
@@ -92,6 +112,7 @@ def _members(value: Any, prefix: str) -> list[tuple[Any, str, Any]]:
     """Returns the key, the name and the value of each field of a `Dict` or `Tuple` space."""
     if not isinstance(value, dict | tuple):
         return []
+    check_nesting(prefix)
     pairs = value.items() if isinstance(value, dict) else enumerate(value)
     return [(key, f"{prefix}/{key}".removeprefix("/"), member) for key, member in pairs]
 

@@ -1,32 +1,106 @@
-"""Presents files that keep each episode apart, robomimic's and d3rlpy's, as plain columns."""
+"""Presents the data of robomimic, d3rlpy and Stable-Baselines3 as plain columns."""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import FLAG
 from jreplay._io.datasets.other_ends import bears_on_ends
-from jreplay._io.datasets.rows import Column, Joined
-from jreplay._io.datasets.sources import arrays_at, names_in, value_at
+from jreplay._io.datasets.rows import Column, Joined, LazyArray, take
+from jreplay._io.datasets.sources import arrays_at, check_nesting, names_in, renamed, value_at
 
 _DEMO = re.compile(r"demo_(\d+)")
-_ROBOMIMIC = {"observations": "obs", "actions": "actions", "rewards": "rewards", "dones": "dones"}
+_ROBOMIMIC = {
+    "observations": "obs",
+    "actions": "actions",
+    "rewards": "rewards",
+    "terminals": "dones",
+}
+_SB3 = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "extras")
 
 
-def as_plain_columns(source: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns any other source as it is."""
+class Table(NamedTuple):
+    """Columns with one row per step."""
+
+    columns: Mapping[str, Any]
+    layout: str | None
+    """What the flags mean."""
+    runs: int = 1
+    """The rows are so many recordings of equal length, one after the other."""
+
+
+def as_table(source: Mapping[str, Any], layout: str | None) -> Table:
+    """Files that keep each episode apart show by their structure who wrote them."""
     names = names_in(source)
-    if "observations" in names:
-        return source
+    if layout == "sb3":
+        return _sb3(source)
+    if "observations" in names or layout == "ogbench":
+        return Table(source, layout)
     if {"columns", "num_episodes", "observations_0"} <= {name[:14] for name in names}:
-        return _d3rlpy(source)
+        return Table(_d3rlpy(source), layout)
     demos = value_at(source, "data", "data") if "data" in names else source
     if isinstance(demos, Mapping) and any(map(_DEMO.fullmatch, names_in(demos))):
-        return _robomimic(demos)
-    return source
+        columns = _robomimic(demos)
+        if layout is None:
+            _check_solved(columns)
+        return Table(columns, "robomimic")
+    return Table(source, layout)
+
+
+def _sb3(source: Mapping[str, Any]) -> Table:
+    """Takes rows in order, or the attributes of a `ReplayBuffer`."""
+    names, runs = names_in(source), 1
+    if {"pos", "full", "dones"} <= set(names):
+        rings = {name: arrays_at(source, name, name) for name in _SB3 if name in names}
+        shape = np.shape(rings["dones"])
+        if len(shape) != 2 or any(x.shape[:2] != shape for x in jax.tree.leaves(rings)):
+            raise ValueError(
+                "With pos and full, every column must be [time, environments, ...], as in a "
+                f"ReplayBuffer, got {jax.tree.map(np.shape, rings)}."
+            )
+        size, runs = shape
+        pos = checks.whole_number("pos", np.asarray(source["pos"]), least=0, most=size - 1)
+        times = np.arange(pos - size if np.asarray(source["full"]) else 0, pos) % size
+        source = jax.tree.map(lambda ring: _Unrolled(np.asarray(ring), times), rings)
+    if "dones" in names and "terminals" not in source:
+        source = renamed(source, "dones", "terminals")
+    return Table(source, "sb3", runs)
+
+
+class _Unrolled(LazyArray):
+    """These times of an array `[time, environments, ...]`, for one environment after the other."""
+
+    def __init__(self, ring: np.ndarray, times: np.ndarray) -> None:
+        self._ring, self._times = ring, times
+        self.shape, self.dtype = (ring.shape[1] * len(times), *ring.shape[2:]), ring.dtype
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        environment, step = np.divmod(rows, len(self._times))
+        return self._ring[self._times[step], environment]
+
+
+def _check_solved(columns: dict[str, Any]) -> None:
+    """Refuses `dones` that may only say that a recording stopped.
+
+    Unless its `done_mode` is 0, robomimic sets them in every last row, and the file does not say.
+    """
+    dones, last = columns["terminals"], np.flatnonzero(columns["episode_terminals"])
+    if not len(last) or not dones[last].all():
+        return
+    rewards = take(jax.tree.leaves(columns["rewards"])[0], np.arange(len(dones)))
+    rewards = rewards.reshape(len(dones), -1).sum(axis=1)
+    is_solved = (rewards[last] == rewards.max()) & (rewards[last] > rewards.min())
+    if doubtful := np.count_nonzero(~is_solved):
+        raise ValueError(
+            f"Every demonstration ends with dones set, but {doubtful} of {len(last)} show no sign "
+            "of success in their last reward, so they may have been cut short. Extract the file "
+            'with --done_mode 0 or, if all of dones are true ends, pass layout="d4rl".'
+        )
 
 
 def _robomimic(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,14 +120,12 @@ def _robomimic(data: Mapping[str, Any]) -> dict[str, Any]:
     columns = {name: episodes.joined(key) for name, key in wanted.items()}
     others = [key for key in first if key != "dones" and bears_on_ends(key)]
     columns["infos"] = {key: episodes.joined(key) for key in others}
-    # A demonstration goes on after its task is done, as a recording of OGBench does.
-    masks = ~Column("dones", columns.pop("dones"), FLAG).whole()
-    last = episodes.last_rows()
-    return columns | {"masks": masks, "terminals": last, "episode_terminals": last}
+    terminals = Column("dones", columns["terminals"], FLAG).whole()
+    return columns | {"terminals": terminals, "episode_terminals": episodes.last_rows()}
 
 
 def _d3rlpy(file: Mapping[str, Any]) -> dict[str, Any]:
-    count = int(np.asarray(file["num_episodes"]))
+    count = checks.whole_number("num_episodes", np.asarray(file["num_episodes"]).item())
     # A tuple of observations is stored as observations_0_0, observations_0_1 and so on.
     parts = [name[15:] for name in names_in(file) if name.startswith("observations_0_")]
 
@@ -67,6 +139,7 @@ def _d3rlpy(file: Mapping[str, Any]) -> dict[str, Any]:
         rest = {key: at(f"{key}_{i}") for key in ("actions", "rewards", "terminated")}
         return {"observations": obs} | rest
 
+    episode(count - 1)  # The count is only a claim, and the next line costs as much as it says.
     episodes = _Episodes([f"episode {i}" for i in range(count)], episode)
     columns = {key: episodes.joined(key) for key in ("observations", "actions", "rewards")}
     terminated = np.array([np.asarray(episode(i)["terminated"]) for i in range(count)], bool)
@@ -85,6 +158,7 @@ class _Episodes:
 
     def joined(self, *path: str) -> PyTree:
         """Returns the array at this path of all episodes, or a dict of them for a group."""
+        check_nesting("/".join(path))
         if isinstance(first := self._at(0, path), Mapping):
             return {key: self.joined(*path, key) for key in names_in(first)}
         names = ["/".join((name, *path)) for name in self._names]

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from tqdm import tqdm
 
+from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Shape
 from jreplay._core import verbs
@@ -40,7 +41,7 @@ class Recording:
     read: Callable[[np.ndarray], PyTree]
     """Returns the items with these rising indices, cast."""
     ends: np.ndarray | None = None
-    """`bool[length]`: where episodes end, if the items are steps."""
+    """`bool[length]`: where episodes end, by a flag or a break, if the items are steps."""
     runs: np.ndarray | None = None
     """The bounds of the runs that were recorded side by side, such as the rows of a vault."""
 
@@ -82,12 +83,26 @@ def load(recording: Recording, options: dict[str, Any]) -> Buffer:
     options["capacity"] = _capacity(options, int(slots.max()))
     example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
     buffer = init(example, **options)
+    if ends is not None:
+        recording = _closed(recording, bounds)
     with tqdm(total=recording.length, desc="Loading", unit="step", unit_scale=True) as bar:
         for chunk, mask in _chunks(recording, bounds, streams):
             # Unless this waits, chunks can pile up in the queue of the device.
             buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
             bar.update(int(mask.sum()))
     return buffer
+
+
+def _closed(recording: Recording, bounds: np.ndarray) -> Recording:
+    """Ends the episode of each part's last step: no step follows in its stream to show a break."""
+    is_last = np.zeros(recording.length, bool)
+    is_last[bounds[1:] - 1] = True
+
+    def read(rows: np.ndarray) -> PyTree:
+        steps = recording.read(rows)
+        return steps.replace(truncated=steps.truncated | (is_last[rows] & ~steps.terminated))
+
+    return dataclasses.replace(recording, read=read)
 
 
 def _chunks(
@@ -112,7 +127,9 @@ def streams_of(options: dict[str, Any]) -> Shape:
     """Returns the streams that the options ask for: by default, one for each shard."""
     sharding = options.get("sharding")
     if "streams" in options or not isinstance(sharding, NamedSharding):
-        return check_streams(options.get("streams", ()))
+        streams = check_streams(options.get("streams", ()))
+        checks.whole_number("streams", math.prod(streams), most=checks.MAX_STREAMS)
+        return streams
     return (check_sharding(sharding, (sharding.mesh.size,))[1].count,)
 
 
@@ -125,13 +142,15 @@ def _divide(recording: Recording, ends: np.ndarray | None, parts: int) -> np.nda
     # A cut inside an episode would shorten its windows and blank its stacks of frames.
     cuts = np.append(0, np.flatnonzero(ends) + 1)
     episodes, numbers = len(cuts) - 1, np.arange(len(cuts), dtype=float)
+    if episodes <= parts:
+        return cuts[np.minimum(np.arange(parts + 1), episodes)]
     slots, chosen = cuts + numbers, [0]
     for left in range(parts, 0, -1):
         done = chosen[-1]
         share = slots[done] + (slots[-1] - slots[done]) / left
         nearest = round(float(np.interp(share, slots, numbers)))
-        # While episodes last, each part gets one.
-        chosen.append(min(max(min(nearest, episodes - left + 1), done + 1), episodes))
+        # Each part gets at least one episode.
+        chosen.append(max(min(nearest, episodes - left + 1), done + 1))
     return cuts[chosen]
 
 
@@ -145,13 +164,14 @@ def _check_shards(steps: np.ndarray, streams: Shape, sharding: Any) -> None:
         )
 
 
-def _capacity(options: dict[str, Any], slots: int) -> int | float:
+def _capacity(options: dict[str, Any], most: int) -> int | float:
+    """`most` is the number of slots that the data takes in its fullest stream."""
     capacity, streams, view = options.get("capacity"), options["streams"], options["view"]
-    needed = max(slots, view._least_slots()) * math.prod(streams)
+    needed = max(most, view._least_slots()) * math.prod(streams)
     if capacity is None:
         return needed
     subsamples = isinstance(options.get("when_full"), Reservoir)
-    if check_capacity(capacity, streams, view) < slots and not subsamples:
+    if check_capacity(capacity, streams, view) < most and not subsamples:
         raise ValueError(
             f"capacity={capacity} would drop part of the data, which needs {needed}. Leave it "
             "out, or keep a random subset with view=Items() and when_full=Reservoir(key)."

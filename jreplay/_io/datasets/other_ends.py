@@ -39,6 +39,11 @@ _PATTERNS = {
 _FLAGS = ("termination", "truncation", "end")
 _OFTEN_UNRELATED = ("continuation", "validity", "vague")
 _NEED_ORDER = ("start", "identity", "time", "length")
+_LAYOUT_HINTS = {
+    "masks": ' Or pass layout="ogbench" if masks is 0 at true ends and terminals marks the cuts, '
+    'or layout="d4rl" if terminals marks the true ends.',
+    "valids": ' For a compact dataset of OGBench, pass layout="ogbench".',
+}
 _INFOS = ("info", "infos")
 _DEEPEST = 4
 """Groups are searched to this depth, since those of HDF5 can contain themselves."""
@@ -55,17 +60,30 @@ def bears_on_ends(name: Any) -> bool:
 
 
 def check_other_ends(
-    source: Mapping[str, Any], read: Collection[str], ends: Ends, *, is_ordered: bool, hint: str
+    source: Mapping[str, Any],
+    read: Collection[str],
+    ends: Ends,
+    breaks: np.ndarray,
+    layout: str | None,
+    *,
+    is_ordered: bool,
+    hint: str,
 ) -> None:
-    """Refuses a column, other than those `read`, that disagrees with the flags."""
+    """Refuses a column, other than those `read`, that disagrees with the flags and breaks."""
+    stored = ends._replace(truncated=ends.truncated | breaks, last=ends.last | breaks)
     for name, kind, values in _candidates(source, set(names_in(source)).difference(read)):
         if kind in _NEED_ORDER and not is_ordered:
             continue
-        if (fault := _fault(kind, values, ends, is_nested="/" in name)) is not None:
+        if name == "masks" and layout is not None:
+            kind = "vague"  # The layout has settled which ends are true ones.
+        # Otherwise a mask of 0 at a break may mean a true end as well as a cut.
+        known = ends if name == "masks" and layout is None else stored
+        if (fault := _fault(kind, values, known, is_nested="/" in name)) is not None:
+            choice = _LAYOUT_HINTS.get(name, "") if layout is None else ""
             raise ValueError(
                 f"The column {name} bears on where episodes end, but {fault}. Pass a dict that "
                 "leaves it out, after putting what it says into terminals (true ends) and "
-                f"timeouts (episodes cut short).{hint}"
+                f"timeouts (episodes cut short).{choice}{hint}"
             )
 
 
@@ -140,8 +158,9 @@ def _fault(kind: str, array: Any, ends: Ends, *, is_nested: bool) -> str | None:
         return None
     else:
         return f"it has {len(values)} rows, not {rows}"
-    # The last row ends an episode whatever the flags say.
-    if not readings or not all(differs[:-1].any() for differs in readings):
+    # The last row ends an episode whatever the flags say, so only a termination there is a claim.
+    claimed = rows if ends.terminated[-1] else rows - 1
+    if not readings or not all(differs[:claimed].any() for differs in readings):
         return None
     return f"it disagrees with the other flags in row {max(x.argmax() for x in readings)}"
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jreplay._base.checks import MAX_NESTING
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import as_array
 from jreplay._io.datasets.arrow import fields_of, from_arrow, is_arrow
@@ -97,7 +98,7 @@ class _Group(Mapping[str, Any]):
 
     def __init__(self, source: Mapping[Any, Any], prefix: str) -> None:
         self.source = source
-        self._keys = {k.removeprefix(prefix): k for k in source if str(k).startswith(prefix)}
+        self._keys = {str(k).removeprefix(prefix): k for k in source if str(k).startswith(prefix)}
 
     def __getitem__(self, key: str) -> Any:
         return self.source[self._keys[key]]
@@ -112,13 +113,30 @@ class _Group(Mapping[str, Any]):
         return len(self._keys)
 
 
+def renamed(source: Mapping[Any, Any], old: str, new: str) -> Mapping[str, Any]:
+    """Returns the source with another name for one column. Unlike a copy, this reads nothing."""
+    group = _Group(source, "")
+    group._keys[new] = group._keys.pop(old)
+    return group
+
+
 def members(group: Mapping[Any, Any]) -> list[Any]:
     """Returns the keys under which `value_at` finds what a group holds."""
     return names_in(group) if isinstance(group, _Group) else list(group)
 
 
+def check_nesting(name: str) -> None:
+    """Refuses a path such as "observations/position" that is too deep, or that never ends."""
+    if name.count("/") >= MAX_NESTING:
+        raise ValueError(
+            f"{name.partition('/')[0]} is nested more than {MAX_NESTING} levels deep, or contains "
+            "itself. Flatten it."
+        )
+
+
 def arrays_at(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
     """Returns an array `[N, ...]` that may still be on disk, or nested dicts of them."""
+    check_nesting(name)
     value = value_at(source, key, name)
     if isinstance(value, Mapping):
         if not value:

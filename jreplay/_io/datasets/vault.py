@@ -5,7 +5,6 @@ whose time axis is far longer than the part that the array `vault_index` says is
 in `metadata.json`.
 """
 
-import json
 import math
 import os
 import re
@@ -15,14 +14,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._core.buffer import Buffer
 from jreplay._io.datasets.arrays import load_steps
 from jreplay._io.datasets.columns import as_columns
+from jreplay._io.datasets.layouts import Table
 from jreplay._io.datasets.loader import Recording, load, streams_of, view_of
 from jreplay._io.datasets.rows import Column, LazyArray
 from jreplay._io.datasets.teams import team_flags
 from jreplay._io.datasets.warn import NonFinite
+from jreplay._io.stored import has_chunks_for, is_too_deep, read_json
 from jreplay._views.base import EpisodeView
 from jreplay._views.items import Items
 from jreplay._views.transitions import Transitions
@@ -45,7 +47,9 @@ _HINT = (
 )
 
 
-def from_vault(path: str | os.PathLike[str], **init_options: Any) -> Buffer:
+def from_vault(
+    path: str | os.PathLike[str], *, layout: str | None = None, **init_options: Any
+) -> Buffer:
     """Returns a buffer that holds a Vault of flashbax, the format of OG-MARL's datasets.
 
     Each row of the vault's batch axis goes into its own stream, in order. Under `Items` and
@@ -57,6 +61,7 @@ def from_vault(path: str | os.PathLike[str], **init_options: Any) -> Buffer:
 
     Args:
         path: The folder that holds `metadata.json`, such as `"vaults/3m.vlt/Good"`.
+        layout: `"d4rl"` or `"sb3"`, as in `from_arrays`, for the views that make `Step`s.
         **init_options: As in `from_arrays`. `view` defaults to `Transitions()` if the vault has the
             fields of steps, and to `Items()` if not. `streams` defaults to the number of rows, or
             to `()` for one row.
@@ -65,6 +70,9 @@ def from_vault(path: str | os.PathLike[str], **init_options: Any) -> Buffer:
         >>> view = jreplay.Sequences(20)
         >>> buffer = jreplay.from_vault("vaults/3m.vlt/Good", view=view)  # doctest: +SKIP
     """
+    if layout is not None:
+        checks.one_of("layout", layout, "d4rl", "sb3")
+    streams_of(init_options)  # A slip in it shows before any file is read.
     tree, rows, length = _open(Path(path).expanduser().resolve())
     names = _columns_in(tree)
     missing = _missing(names)
@@ -72,6 +80,7 @@ def from_vault(path: str | os.PathLike[str], **init_options: Any) -> Buffer:
     view = view_of(options)
     if "streams" not in options and rows > 1:
         options["streams"] = math.lcm(rows, math.prod(streams_of(options)))
+    streams = streams_of(options)
     if isinstance(view, EpisodeView):
         if missing:
             raise ValueError(
@@ -79,8 +88,15 @@ def from_vault(path: str | os.PathLike[str], **init_options: Any) -> Buffer:
                 f"{' or '.join(missing)}. It has {list(tree)}. Use view=Items() or "
                 "view=Windows(length), which keep the vault's fields as they are."
             )
-        return load_steps(_as_step_columns(tree, names, length), options, rows, _HINT)
-    if type(view) is not Items and math.prod(streams := streams_of(options)) % rows:
+        return load_steps(
+            Table(_as_step_columns(tree, names, length), layout, rows), options, _HINT
+        )
+    if layout is not None:
+        raise ValueError(
+            f"layout says how flags become steps, but {type(view).__name__} keeps the vault's "
+            "fields as they are. Leave it out, or use a view of steps."
+        )
+    if type(view) is not Items and math.prod(streams) % rows:
         raise ValueError(
             f"streams={streams} would join the vault's {rows} rows, and {type(view).__name__} "
             f"would read from one into the next. Use a multiple of {rows} streams."
@@ -161,7 +177,7 @@ class _Leaf(LazyArray):
             raise _damaged(self._name, error) from error
 
 
-def _damaged(name: str, cause: Exception) -> ValueError:
+def _damaged(name: str, cause: Exception | str) -> ValueError:
     reason = str(cause).partition(" [")[0]  # TensorStore appends its whole spec.
     return ValueError(f"{name} cannot be read. Copy or unpack the vault again. ({reason})")
 
@@ -182,17 +198,29 @@ def _open(root: Path) -> tuple[PyTree, int, int]:
         # Each key of a dict is followed by a dot. An index of a list leaves only the dot.
         return "".join(f"{getattr(entry, 'key', '')}." for entry in path)
 
+    paths = [path for path, _ in jax.tree.leaves_with_path(structure)]
+    if not paths or len(set(map(key_of, paths))) < len(paths):
+        raise _damaged(str(root / _METADATA), "It names no array, or one of them twice.")
     try:
-        length = int(store("vault_index").read().result()[0])
+        length = int(store("vault_index")[0].read().result())
         stores = jax.tree.map_with_path(lambda path, _: store(key_of(path)), structure)
-    except ValueError as error:
+        rows = jax.tree.leaves(stores)[0].shape[0]
+        for path, array in jax.tree.leaves_with_path(stores):
+            _check_holds(key_of(path)[:-1], array, rows, length)
+    except (ValueError, IndexError) as error:
         raise _damaged(f"The vault at {root}", error) from error
     if not length:
         raise ValueError(f"The vault at {root} is empty. Write to it with Vault.write.")
     tree = jax.tree.map_with_path(
         lambda path, x: _Leaf(f"{key_of(path)[:-1]} in the vault at {root}", x, length), stores
     )
-    return tree, jax.tree.leaves(stores)[0].shape[0], length
+    return tree, rows, length
+
+
+def _check_holds(name: str, array: Any, rows: int, length: int) -> None:
+    has_room = array.shape[0] == rows > 0 and 0 <= length <= array.shape[1]
+    if not has_room or not has_chunks_for(array, (rows, length, *array.shape[2:])):
+        raise ValueError(f"It claims {rows:,} rows of {length:,} items, but {name} has fewer.")
 
 
 def _read_structure(root: Path) -> PyTree:
@@ -205,9 +233,9 @@ def _read_structure(root: Path) -> PyTree:
         )
         raise FileNotFoundError(f"{root} is not a vault: it has no {_METADATA}. {fix}")
     try:
-        metadata = json.loads((root / _METADATA).read_bytes())
+        metadata = read_json(root / _METADATA)
     except ValueError as error:
-        raise _damaged(str(root / _METADATA), error) from error
+        raise _damaged(str(root / _METADATA), f"It {error}.") from error
     if not isinstance(metadata, dict) or not metadata.keys() >= {"version", "structure_shape"}:
         raise ValueError(
             f"{root} is not a vault: its {_METADATA} has no version or structure_shape."
@@ -217,4 +245,12 @@ def _read_structure(root: Path) -> PyTree:
             f"The vault at {root} has format version {metadata['version']}, and jreplay reads "
             "version 1. Read it with flashbax, and pass its arrays to extend or from_arrays."
         )
+    if is_too_deep(metadata["structure_shape"], _children):
+        raise _damaged(str(root / _METADATA), f"It has more than {checks.MAX_NESTING} levels.")
     return metadata["structure_shape"]
+
+
+def _children(node: Any) -> list[Any]:
+    if isinstance(node, dict):
+        return list(node.values())
+    return node if isinstance(node, list) else []
