@@ -45,7 +45,7 @@ def small_memory():
 
 
 def viewed(kind, *args, **options):
-    step = jreplay.Step(0.0, 0, 0.0, 0.0, False, False)
+    step = jreplay.Step(obs=0, action=0, reward=0.0, next_obs=0, terminated=False, truncated=False)
     return lambda: jreplay.init(step, 10**9, view=kind(*args, **options))
 
 
@@ -172,7 +172,7 @@ REFUSALS = {
     "from_vault, negative length": (lambda: jreplay.from_vault(vault(-1)), "of -1 items"),
     "from_vault, nesting": (
         lambda: jreplay.from_vault(vault(structure_shape=DEEP)),
-        "more than 64 levels",
+        NESTING,
     ),
     "from_vault, fields": (
         lambda: jreplay.from_vault(vault(structure_shape={"x": ["()"] * 10**4})),

@@ -2,11 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-from jreplay._base.checks import MAX_NESTING
 
 
 def read_json(path: Path) -> Any:
@@ -17,14 +14,6 @@ def read_json(path: Path) -> Any:
         raise ValueError("is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"is cut short or is not JSON ({error})") from error
-
-
-def is_too_deep(root: Any, children: Callable[[Any], Iterable[Any]]) -> bool:
-    """Whether a tree is beyond the limit on nesting. It may be too deep for a recursive walk."""
-    level = [root]
-    for _ in range(MAX_NESTING + 1):
-        level = [child for node in level for child in children(node)]
-    return bool(level)
 
 
 def has_chunks_for(array: Any, shape: tuple[int, ...]) -> bool:

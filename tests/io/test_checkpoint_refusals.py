@@ -78,6 +78,14 @@ def test_save_stays_within_the_limit_on_parts(tmp_path, monkeypatch):
     assert jreplay.contents(jreplay.load(tmp_path)).tolist() == [0, 1, 2]
 
 
+def test_an_item_at_the_limit_on_nesting_loads(tmp_path):
+    item = 1.5
+    for _ in range(64):
+        item = [item]
+    jreplay.save(tmp_path, jreplay.add(jreplay.init(item, 2), item))
+    assert jax.tree.leaves(jreplay.contents(jreplay.load(tmp_path))) == [1.5]
+
+
 def test_state_without_a_stored_name_cannot_be_declared():
     with pytest.raises(TypeError, match=r"Forgetful\.ages would be missing from checkpoints"):
 

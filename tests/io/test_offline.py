@@ -72,6 +72,15 @@ def test_breaks_become_truncations_in_just_enough_room(streams, small_chunks):
     assert jreplay.stats(buffer).misfits == (0 if streams else 2)
 
 
+@pytest.mark.parametrize("view", [jreplay.Transitions(n=2, stack=2), jreplay.Hindsight(3)])
+def test_breaks_load_like_timeouts(view):
+    flagged = jreplay.from_arrays(columns(), view=view, streams=2)
+    unflagged = jreplay.from_arrays(columns(without="timeouts"), view=view, streams=2)
+    assert (jreplay.size(unflagged), unflagged.capacity) == (20, flagged.capacity)
+    batches = (jreplay.sample(x, jax.random.key(0), 200).data for x in (flagged, unflagged))
+    jax.tree.map(np.testing.assert_array_equal, *batches)
+
+
 def test_breaks_take_no_room_if_the_view_does_not_check_joins():
     view = jreplay.Transitions(check_joins=False)
     buffer = jreplay.from_arrays(columns(without="timeouts"), view=view)
@@ -234,9 +243,10 @@ def test_a_view_longer_than_the_data_still_fits():
 
 def test_online_steps_do_not_join_the_last_episode():
     buffer = jreplay.from_arrays(columns(), capacity=1e2)
-    step = jax.tree.map(lambda leaf: leaf[0], jreplay.contents(buffer))
-    data = {name: np.concatenate([x, x[:1]]) for name, x in closed().items()}
-    assert_holds(jreplay.add(buffer, step), data)
+    last = jax.tree.map(lambda leaf: leaf[-1], jreplay.contents(buffer))
+    data = {name: np.concatenate([x, x[-1:]]) for name, x in closed().items()}
+    data["observations"][-1] = last.next_obs  # So only the flag keeps the two apart.
+    assert_holds(jreplay.add(buffer, last.replace(obs=last.next_obs)), data)
 
 
 def test_only_a_reservoir_may_drop_steps():

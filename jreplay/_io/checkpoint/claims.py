@@ -10,7 +10,6 @@ from jreplay._base import checks
 from jreplay._core.config import check_streams
 from jreplay._io.checkpoint import description, folder
 from jreplay._io.checkpoint.structure import Json
-from jreplay._io.stored import is_too_deep
 
 MAX_PARTS = 2**16
 
@@ -27,7 +26,10 @@ def check(root: Path, manifest: Json) -> None:
 
 def _check_sizes(manifest: Json) -> None:
     saved = manifest["buffer"]
-    if is_too_deep(saved["item"], lambda node: (child for _, child in node.get("children", ()))):
+    level = [saved["item"]]
+    for _ in range(checks.MAX_NESTING + 1):
+        level = [child for node in level for _, child in node.get("children", ())]
+    if level:
         raise ValueError(f"the item is nested more than {checks.MAX_NESTING} levels deep.")
     streams = math.prod(check_streams(tuple(saved["streams"])))
     # `init` rounds the capacity up to a multiple of the streams.

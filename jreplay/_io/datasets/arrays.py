@@ -12,15 +12,16 @@ from jreplay._base import checks, joins
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field
+from jreplay._base.warn import warn
 from jreplay._core.buffer import Buffer
 from jreplay._io.datasets.columns import find_columns
 from jreplay._io.datasets.ends import Ends, flag_names, read_ends
+from jreplay._io.datasets.finite import NonFinite, check_rewards
 from jreplay._io.datasets.layouts import Table, as_table
 from jreplay._io.datasets.loader import Recording, load, rows_at_once, streams_of, sweep, view_of
 from jreplay._io.datasets.other_ends import check_other_ends
 from jreplay._io.datasets.rows import Column
 from jreplay._io.datasets.sources import opened
-from jreplay._io.datasets.warn import NonFinite, check_rewards, warn
 from jreplay._views.base import EpisodeView, View
 from jreplay._views.hindsight import Hindsight
 
@@ -158,7 +159,7 @@ def _find_ends(
     ends = ends._replace(
         truncated=ends.truncated | (stops & ~ends.terminated), last=ends.last | stops
     )
-    if is_ordered and has_next and getattr(view, "check_joins", True):
+    if has_next and isinstance(view, EpisodeView) and view.check_joins:
         breaks = _breaks(obs, next_obs, bounds) & ~ends.terminated & ~ends.truncated
     read = columns.keys() - flags.keys()
     check_other_ends(

@@ -12,10 +12,10 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, LeadingAxes, Schema, as_array, field_of
 from jreplay._core.buffer import Buffer
+from jreplay._io.datasets.finite import NonFinite, check_rewards
 from jreplay._io.datasets.loader import Recording, load, streams_of
 from jreplay._io.datasets.rows import by_part
-from jreplay._io.datasets.sources import check_nesting
-from jreplay._io.datasets.warn import NonFinite, check_rewards
+from jreplay._io.datasets.sources import check_path_depth
 
 
 def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_options: Any) -> Buffer:
@@ -112,7 +112,7 @@ def _members(value: Any, prefix: str) -> list[tuple[Any, str, Any]]:
     """Returns the key, the name and the value of each field of a `Dict` or `Tuple` space."""
     if not isinstance(value, dict | tuple):
         return []
-    check_nesting(prefix)
+    check_path_depth(prefix)
     pairs = value.items() if isinstance(value, dict) else enumerate(value)
     return [(key, f"{prefix}/{key}".removeprefix("/"), member) for key, member in pairs]
 

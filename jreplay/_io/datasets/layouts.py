@@ -12,7 +12,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.schema import FLAG
 from jreplay._io.datasets.other_ends import bears_on_ends
 from jreplay._io.datasets.rows import Column, Joined, LazyArray, take
-from jreplay._io.datasets.sources import arrays_at, check_nesting, names_in, renamed, value_at
+from jreplay._io.datasets.sources import arrays_at, check_path_depth, names_in, renamed, value_at
 
 _DEMO = re.compile(r"demo_(\d+)")
 _ROBOMIMIC = {
@@ -158,7 +158,7 @@ class _Episodes:
 
     def joined(self, *path: str) -> PyTree:
         """Returns the array at this path of all episodes, or a dict of them for a group."""
-        check_nesting("/".join(path))
+        check_path_depth("/".join(path))
         if isinstance(first := self._at(0, path), Mapping):
             return {key: self.joined(*path, key) for key in names_in(first)}
         names = ["/".join((name, *path)) for name in self._names]

@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 from tqdm import tqdm
 
-from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Shape
 from jreplay._core import verbs
@@ -127,9 +126,7 @@ def streams_of(options: dict[str, Any]) -> Shape:
     """Returns the streams that the options ask for: by default, one for each shard."""
     sharding = options.get("sharding")
     if "streams" in options or not isinstance(sharding, NamedSharding):
-        streams = check_streams(options.get("streams", ()))
-        checks.whole_number("streams", math.prod(streams), most=checks.MAX_STREAMS)
-        return streams
+        return check_streams(options.get("streams", ()))
     return (check_sharding(sharding, (sharding.mesh.size,))[1].count,)
 
 

@@ -125,7 +125,7 @@ def members(group: Mapping[Any, Any]) -> list[Any]:
     return names_in(group) if isinstance(group, _Group) else list(group)
 
 
-def check_nesting(name: str) -> None:
+def check_path_depth(name: str) -> None:
     """Refuses a path such as "observations/position" that is too deep, or that never ends."""
     if name.count("/") >= MAX_NESTING:
         raise ValueError(
@@ -136,7 +136,7 @@ def check_nesting(name: str) -> None:
 
 def arrays_at(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
     """Returns an array `[N, ...]` that may still be on disk, or nested dicts of them."""
-    check_nesting(name)
+    check_path_depth(name)
     value = value_at(source, key, name)
     if isinstance(value, Mapping):
         if not value:

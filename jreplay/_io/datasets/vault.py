@@ -16,15 +16,16 @@ import numpy as np
 
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree
+from jreplay._base.schema import check_nesting
 from jreplay._core.buffer import Buffer
 from jreplay._io.datasets.arrays import load_steps
 from jreplay._io.datasets.columns import as_columns
+from jreplay._io.datasets.finite import NonFinite
 from jreplay._io.datasets.layouts import Table
 from jreplay._io.datasets.loader import Recording, load, streams_of, view_of
 from jreplay._io.datasets.rows import Column, LazyArray
 from jreplay._io.datasets.teams import team_flags
-from jreplay._io.datasets.warn import NonFinite
-from jreplay._io.stored import has_chunks_for, is_too_deep, read_json
+from jreplay._io.stored import has_chunks_for, read_json
 from jreplay._views.base import EpisodeView
 from jreplay._views.items import Items
 from jreplay._views.transitions import Transitions
@@ -245,12 +246,5 @@ def _read_structure(root: Path) -> PyTree:
             f"The vault at {root} has format version {metadata['version']}, and jreplay reads "
             "version 1. Read it with flashbax, and pass its arrays to extend or from_arrays."
         )
-    if is_too_deep(metadata["structure_shape"], _children):
-        raise _damaged(str(root / _METADATA), f"It has more than {checks.MAX_NESTING} levels.")
+    check_nesting(f"The vault at {root}", metadata["structure_shape"])
     return metadata["structure_shape"]
-
-
-def _children(node: Any) -> list[Any]:
-    if isinstance(node, dict):
-        return list(node.values())
-    return node if isinstance(node, list) else []

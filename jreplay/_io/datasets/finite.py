@@ -1,20 +1,12 @@
-"""Warnings about a dataset, and the search for values that are not finite."""
+"""The search for values that are not finite."""
 
-import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-
-def warn(message: str) -> None:
-    """Warns at the line that called the reader, however deep in it the cause was found."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+from jreplay._base.warn import warn
 
 
 def first_non_finite(values: np.ndarray) -> tuple[int, Any] | None:
