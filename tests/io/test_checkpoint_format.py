@@ -39,7 +39,8 @@ def test_episodes_under_a_ranked_sampler(layout):
     assert steps.next_obs["x"].tolist() == (x + 1).tolist()
     assert steps.action.tolist() == (-x).tolist()
     assert steps.reward.dtype == jnp.bfloat16 and steps.reward.tolist() == (x % 10).tolist()
-    assert steps.terminated.tolist() == (x == 3).tolist() and not steps.truncated.any()
+    assert steps.terminated.tolist() == (x == 3).tolist()
+    assert steps.truncated.tolist() == (x % 10 == 6).tolist()  # These episodes are open.
     assert jax.random.key_data(steps.extras).tolist() == key_data(x)
     assert jreplay.stats(buffer).max_priority == 17
 
