@@ -113,7 +113,7 @@ def make_learner(agent, channels, actions, rngs):
     period = TARGET_PERIOD // ENVS
     if agent == "rainbow":
         network = RainbowNetwork(channels, actions, rngs)
-        return dqn.init(network, OPTIMIZER, target_period=period, head=HEAD, rngs="noise")
+        return dqn.init(network, OPTIMIZER, target_period=period, head=HEAD)
     layers = Torso(channels, rngs), nnx.Linear(1024, 128, rngs=rngs), nnx.relu
     network = nnx.Sequential(*layers, nnx.Linear(128, actions, rngs=rngs))
     return dqn.init(network, OPTIMIZER, target_period=period, double=False)

@@ -123,11 +123,11 @@ def init(
             must not decrease in any agent's value.
         mixer_variables: For a Linen mixer only: the result of `mixer.init`.
         rngs: The random streams that get fresh keys at every pass, for noisy layers and dropout.
-            By default there are none, and an NNX module that holds a stream causes a warning.
-            `()` says that this is meant.
+            The default is all of them, and `()` turns the noise off.
         mutable: The collections that an update may change: `"batch_stats"`, any other collection
-            of Linen, or a subclass of `nnx.Variable`. By default there are none, and batch
-            statistics cause a warning. `()` says that this is meant.
+            of Linen, or a subclass of `nnx.Variable`. The target network gets its own copy of
+            those you name. By default batch statistics change, and both networks read the same.
+            `()` keeps them as they are.
 
     Examples:
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
@@ -210,8 +210,9 @@ def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> 
     Args:
         learner: The learner.
         obs: The observations.
-        key: Seeds the streams named in `dqn.init(rngs=...)`. Without it, dropout is off, and a
-            layer that still draws noise is an error.
+        key: Seeds dropout and noisy layers. Without it they are off. A layer that cannot be turned
+            off needs it, except in NNX with the default `rngs`: there its noise is new after each
+            update.
 
     Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
@@ -225,7 +226,8 @@ def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> 
 @jax.jit
 def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
     model = learner._model
-    output, _ = model.output(model.online(learner.params, learner._others), obs, key)
+    online = model.online(learner.params, learner._others)
+    output, _ = model.output(online, obs, key, updates=learner.updates)
     return model.head._mean(output)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jreplay._base.pytree import PyTree
 from jreplay._learning.heads import Head
@@ -30,9 +31,9 @@ def widened(tree: PyTree) -> PyTree:
 class Model:
     """The static half of a learner. Its methods take the learner's arrays.
 
-    A learner holds `params` and `others`. With a mixer module, both are dicts by part. With
-    statistics, `others` is `{"online": the other variables, "target": the target's statistics}`.
-    With neither, they are the network's own, as in every saved learner that has neither.
+    A learner holds `params` and `others`. With a mixer module, both are dicts by part. If the
+    target network has its own statistics, `others` is `{"online": the other variables, "target":
+    those statistics}`. With neither, they are the network's own.
     """
 
     network: Blueprint
@@ -46,11 +47,16 @@ class Model:
 
     @property
     def is_random(self) -> bool:
-        return any(blueprint.rngs for blueprint in self.blueprints.values())
+        return any(blueprint.rngs != () for blueprint in self.blueprints.values())
 
     @property
     def has_statistics(self) -> bool:
         return any(blueprint.mutable for blueprint in self.blueprints.values())
+
+    @property
+    def _target_has_statistics(self) -> bool:
+        """By default it reads the online ones: learners saved with the defaults hold no copy."""
+        return self.has_statistics and not self.network.mutable_is_default
 
     def _join(self, by_part: dict[str, PyTree]) -> PyTree:
         return by_part if "mixer" in self.blueprints else by_part["network"]
@@ -59,7 +65,7 @@ class Model:
         return tree if "mixer" in self.blueprints else {"network": tree}
 
     def _replaced(self, others: PyTree, statistics: Statistics) -> PyTree:
-        online = self._by_part(others["online"])
+        online = self._by_part(others)
         return self._join(
             {
                 name: blueprint.with_statistics(online[name], statistics.get(name, []))
@@ -75,7 +81,7 @@ class Model:
         """Returns a new learner's `params` and `others`."""
         params = self._join({name: part.params for name, part in parts.items()})
         others = self._join({name: part.others for name, part in parts.items()})
-        if not self.has_statistics:
+        if not self._target_has_statistics:
             return params, others
         statistics = {
             name: blueprint.statistics(parts[name].others)
@@ -85,27 +91,34 @@ class Model:
         return params, {"online": others, "target": widened(statistics)}
 
     def online(self, params: PyTree, others: PyTree) -> Parts:
-        return self._parts(params, others["online"] if self.has_statistics else others)
+        return self._parts(params, others["online"] if self._target_has_statistics else others)
 
     def target(self, params: PyTree, others: PyTree) -> Parts:
-        if self.has_statistics:
-            others = self._replaced(others, others["target"])
+        if self._target_has_statistics:
+            others = self._replaced(others["online"], others["target"])
         return self._parts(params, others)
 
     def with_statistics(
         self, others: PyTree, statistics: Statistics, move: Callable[[Any, Any], jax.Array]
     ) -> PyTree:
         """Returns `others` with new online statistics, and the target's moved towards them."""
-        if not self.has_statistics:
-            return others
+        if not self._target_has_statistics:
+            return self._replaced(others, statistics)
         target = jax.tree.map(move, others["target"], statistics)
-        return {"online": self._replaced(others, statistics), "target": target}
+        return {"online": self._replaced(others["online"], statistics), "target": target}
 
     def output(
-        self, parts: Parts, obs: PyTree, key: jax.Array | None, training: bool = False
+        self,
+        parts: Parts,
+        obs: PyTree,
+        key: jax.Array | None,
+        training: bool = False,
+        updates: ArrayLike = 0,
     ) -> tuple[jax.Array, Statistics]:
         """Returns the network's output, `[B, actions]` with any axes of agents and atoms."""
-        output, statistics = self.network.apply(parts["network"], obs, key=key, training=training)
+        output, statistics = self.network.apply(
+            parts["network"], obs, key=key, training=training, updates=updates
+        )
         atoms, team = self.head._shape, self.mixer is not None
         axes = ["B", *["agents"] * team, "actions", *map(str, atoms)]
         if not isinstance(output, jax.Array):

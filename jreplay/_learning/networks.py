@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import linen
+from jax.typing import ArrayLike
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import is_key
 from jreplay._compat import versions
 from jreplay._learning import with_linen, with_nnx
+from jreplay._learning.switches import Pass
 
 
 class Variables(NamedTuple):
@@ -32,13 +34,15 @@ class Blueprint:
     definition: Any
     key_dtypes: tuple[Any, ...]
     """For each other variable, None unless it is a typed key. Serializers need those as data."""
-    rngs: tuple[str, ...] = ()
+    rngs: tuple[str, ...] | None = ()
+    """The random streams that get fresh keys, or None for all."""
     mutable: tuple[Any, ...] = ()
     statistics_at: tuple[int, ...] = ()
     """The indices of the statistics among the leaves of the other variables."""
+    mutable_is_default: bool = False
 
     def _settings(self) -> tuple[Any, ...]:
-        return self.key_dtypes, self.rngs, self.mutable, self.statistics_at
+        return self.key_dtypes, self.rngs, self.mutable, self.statistics_at, self.mutable_is_default
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Blueprint) or self._settings() != other._settings():
@@ -74,18 +78,26 @@ class Blueprint:
         return jax.tree.unflatten(structure, leaves)
 
     def apply(
-        self, variables: Variables, *args: PyTree, key: jax.Array | None, training: bool = False
+        self,
+        variables: Variables,
+        *args: PyTree,
+        key: jax.Array | None,
+        training: bool = False,
+        updates: ArrayLike = 0,
     ) -> tuple[Any, list[jax.Array]]:
         """Returns the module's output and its statistics, which change only in training."""
         built, mutable = self.build(variables), self.mutable if training else ()
-        keys = {
-            name: None if key is None else jax.random.fold_in(key, number)
-            for number, name in enumerate(self.rngs)
-        }
+        allowed = Pass(
+            key=None if self.rngs == () else key,
+            streams=self.rngs,
+            mutable=mutable,
+            must_draw=training and self.rngs is None,
+            must_change=training and self.mutable_is_default,
+        )
         if isinstance(self.definition, linen.Module):
-            output, others = with_linen.call(self.definition, built, args, keys, mutable)
+            output, others = with_linen.call(self.definition, built, args, allowed)
         else:
-            output, others = with_nnx.call(built, args, keys, mutable)
+            output, others = with_nnx.call(built, args, allowed, updates)
         if not mutable:
             return output, self.statistics(variables.others)
         # The pass may have made new variables, as `sow` does, so the indices no longer hold.
@@ -95,9 +107,14 @@ class Blueprint:
 
 
 def take_apart(
-    name: str, module: Any, variables: Any, rngs: tuple[str, ...], mutable: tuple[Any, ...]
+    name: str,
+    module: Any,
+    variables: Any,
+    rngs: tuple[str, ...] | None,
+    mutable: tuple[Any, ...] | None,
 ) -> tuple[Blueprint, Variables]:
     """Splits the "network" or the "mixer". The blueprint keeps the names that the module has."""
+    names = ("batch_stats",) if mutable is None else mutable
     argument = "variables" if name == "network" else f"{name}_variables"
     # Whoever has an NNX module has imported NNX. It can fail to import beside a new release of
     # JAX, and that should not stop users of Linen.
@@ -108,12 +125,13 @@ def take_apart(
             raise ValueError(f"A Linen {name} needs {argument}={name}.init(key, {inputs}).")
         definition, params = module, variables["params"]
         others = {kind: value for kind, value in variables.items() if kind != "params"}
-        collections = {kind: {kind: others[kind]} for kind in mutable if kind in others}
+        collections = {kind: {kind: others[kind]} for kind in names if others.get(kind)}
     elif nnx is not None and isinstance(module, nnx.Module):
         if variables is not None:
             raise ValueError(f"{argument} is for Linen: an NNX {name} holds its own. Leave it out.")
         definition, params, others = with_nnx.split(module)
-        collections, rngs = with_nnx.collections(module, mutable), with_nnx.resolve(module, rngs)
+        collections = with_nnx.collections(module, names)
+        rngs = rngs and with_nnx.resolve(module, rngs)
     else:
         raise TypeError(f"{name} must be a Flax NNX or Linen module, got {module!r}.")
     if name == "network" and not jax.tree.leaves(params):
@@ -125,7 +143,9 @@ def take_apart(
     key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for x in leaves)
     leaves = [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves]
     leaves = [_strong(x) if index in statistics_at else x for index, x in enumerate(leaves)]
-    blueprint = Blueprint(definition, key_dtypes, rngs, tuple(collections), statistics_at)
+    blueprint = Blueprint(
+        definition, key_dtypes, rngs, tuple(collections), statistics_at, mutable is None
+    )
     others = jax.tree.unflatten(structure, leaves)
     return blueprint, Variables(jax.tree.map(_strong, params), others)
 

@@ -135,7 +135,7 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
         learner: The learner.
         batch: A `Batch` of `Transition`s, as from `sample_mixed` or `Memory.sample`. To transform
             it, pass `batch.replace(data=...)`.
-        key: A PRNG key, for the streams named in `dqn.init(rngs=...)`.
+        key: A PRNG key, for dropout and noisy layers.
 
     Returns:
         The new learner, the errors `[B]` to write back as priorities, and `Metrics`. The errors

@@ -3,12 +3,18 @@
 Each function imports NNX, because that can fail beside a new JAX, where Linen still works.
 """
 
+import functools
+import inspect
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from jreplay._base.pytree import PyTree
 from jreplay._compat import versions
+from jreplay._learning.switches import Pass, argument, held_off, value_for
 
 
 def split(module: Any) -> tuple[Any, PyTree, PyTree]:
@@ -72,42 +78,143 @@ def collections(module: Any, names: tuple[Any, ...]) -> dict[Any, PyTree]:
 
 
 def call(
-    module: Any,
-    args: tuple[PyTree, ...],
-    keys: dict[str, jax.Array | None],
-    mutable: tuple[Any, ...],
+    module: Any, args: tuple[PyTree, ...], allowed: Pass, updates: ArrayLike
 ) -> tuple[Any, PyTree]:
     """Returns the output and, if any are mutable, the other variables after the pass."""
     from flax import nnx
 
-    # Dropout whose stream gets no fresh key would repeat one mask, so every layer starts off.
-    module.eval()
-    if not (keys or mutable):
-        return module(*args), None
-    seeded = {name for name, key in keys.items() if key is not None}
-    normalizes = covers_batch_statistics(mutable)
-    for layer in _nodes(module, nnx.Module):
-        if seeded and hasattr(layer, "deterministic"):
-            own = stream_names(layer)
-            layer.deterministic = bool(own) and not own & seeded
-        if normalizes and hasattr(layer, "use_running_average"):
-            layer.use_running_average = False
-
-    streams = [stream for stream in _streams(module) if stream.key.tag in keys]
+    kwargs = _lend_streams(module, allowed)
+    streams = _streams([module, kwargs])
+    if allowed.streams is not None:
+        streams = [stream for stream in streams if stream.key.tag in allowed.streams]
+    seeded = set() if allowed.key is None else {stream.key.tag for stream in streams}
     for number, stream in enumerate(streams):
-        if (key := keys[stream.key.tag]) is not None:
+        if allowed.key is None:
+            _advance(stream, updates)
+        else:
+            # Each name has its own key, from which each stream of that name gets one.
+            names = allowed.streams or sorted(seeded)
+            key = jax.random.fold_in(allowed.key, names.index(stream.key.tag))
             _reseed(stream, jax.random.fold_in(key, number))
-    unseeded = [stream for stream in streams if stream.key.tag not in seeded]
-    counts = [jax.tree.leaves(nnx.state(stream, nnx.RngCount))[0] for stream in unseeded]
-    output = module(*args)
-    for stream, count in zip(unseeded, counts, strict=True):
-        if jax.tree.leaves(nnx.state(stream, nnx.RngCount))[0] is not count:
-            raise ValueError(
-                f"The network draws from the random stream {stream.key.tag!r}, and would repeat "
-                "the same noise. Pass key= to dqn.q_values. To run without noise where there is no "
-                "key, let the layer obey an attribute named deterministic, as nnx.Dropout does."
-            )
-    return output, split(module)[2] if mutable else None
+    _set_switches(module, allowed, seeded, lent=stream_names(kwargs))
+
+    unseeded = streams if allowed.streams and allowed.key is None else []
+    counts = [count for stream in unseeded for count in _nodes(stream, nnx.RngCount)]
+    fixed = _fixed_variables(module) if allowed.must_change else []
+    before = [(variable, jax.tree.leaves(variable)) for variable in counts + fixed]
+    output = module(*args, **kwargs)
+    for variable, leaves in before:
+        if not all(map(operator.is_, leaves, jax.tree.leaves(variable))):
+            raise _unwanted_change(variable)
+    return output, split(module)[2] if allowed.mutable else None
+
+
+def _fixed_variables(module: Any) -> list[Any]:
+    """Returns the variables that might be statistics, but are not declared so."""
+    from flax import nnx
+
+    known = nnx.Param, nnx.BatchStat, nnx.RngState, nnx.Intermediate, nnx.Cache
+    return [node for node in _nodes(module, nnx.Variable) if not isinstance(node, known)]
+
+
+def _unwanted_change(variable: Any) -> ValueError:
+    from flax import nnx
+
+    if isinstance(variable, nnx.RngCount):
+        return ValueError(
+            f"The network draws from the random stream {variable.tag!r}, and would repeat "
+            "the same noise. Pass key= to dqn.q_values. To run without noise where there is no "
+            "key, let the layer obey an attribute named deterministic, as nnx.Dropout does."
+        )
+    kind = type(variable).__name__
+    return ValueError(
+        f"The module changes a variable of type {kind}, which by default is fixed. To train it, "
+        f"make it an nnx.BatchStat or pass mutable={kind} to dqn.init. To keep it as it is, pass "
+        "mutable=()."
+    )
+
+
+def _parameters(layer: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(layer.__call__).parameters if callable(layer) else {}
+
+
+def _lend_streams(module: Any, allowed: Pass) -> dict[str, Any]:
+    """Gives streams to layers built without, and returns one for a module that takes `rngs=`."""
+    from flax import nnx
+
+    if allowed.streams is not None or allowed.key is None:
+        takes = _parameters(module).get("rngs")
+        return {"rngs": None} if takes and takes.default is takes.empty else {}
+    for layer in _nodes(module, nnx.Dropout | nnx.MultiHeadAttention):
+        if layer.rngs is None and _has_noise(layer):
+            layer.rngs = nnx.Rngs(0)
+    return {"rngs": nnx.Rngs(0)} if "rngs" in _parameters(module) else {}
+
+
+def _has_noise(layer: Any) -> bool:
+    return getattr(layer, "rate", getattr(layer, "dropout_rate", None)) != 0
+
+
+def _set_switches(module: Any, allowed: Pass, seeded: set[str], lent: set[str]) -> None:
+    from flax import nnx
+
+    module.eval()  # A module may override this, to reach switches of its own.
+    for layer in _nodes(module, nnx.Module):
+        own = stream_names(layer) | (lent if "rngs" in _parameters(layer) else set())
+        has_statistics = bool(collections(layer, ("batch_stats", *allowed.mutable)))
+        settings = allowed.settings(seeded, own, has_statistics)
+        if not covers_batch_statistics(allowed.mutable):
+            settings["use_running_average"] = True
+        for name, value in settings.items():
+            if isinstance(inspect.getattr_static(layer, name, 0), bool | None):
+                setattr(layer, name, value)
+        if arguments := tuple(item for item in settings.items() if item[0] in _parameters(layer)):
+            if has_statistics:
+                owed = ("mutable", "batch_stats") if allowed.must_change else None
+            else:
+                draws = allowed.must_draw and own and _has_noise(layer)
+                owed = ("rngs", min(own)) if draws else None
+            switched = _switched(type(layer), arguments, layer is module, owed)
+            object.__setattr__(layer, "__class__", switched)  # The layer is this pass's own copy.
+
+
+@functools.cache
+def _switched(
+    kind: Any,
+    settings: tuple[tuple[str, bool], ...],
+    is_outermost: bool,
+    owed: tuple[str, str] | None,
+) -> type:
+    """Returns a subclass that sets the switches among its arguments, since they beat attributes.
+
+    A layer inside that its module turns off stays off. That is an error if training is `owed`:
+    then those are the option of `dqn.init` that would settle it, and a name for that option.
+    """
+
+    @functools.wraps(kind.__call__)
+    def switched_call(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(kind.__call__).bind_partial(*args, **kwargs)
+        for name, wanted in settings:
+            given = argument(call, name)
+            if given is wanted:
+                continue
+            if is_outermost or given is None or wanted != value_for(name, True):
+                call.arguments[name] = wanted
+            elif owed and isinstance(given, bool):
+                raise held_off(kind.__name__, *owed)
+        return kind.__call__(*call.args, **call.kwargs)
+
+    # A subclass does not inherit this option.
+    options = {} if getattr(kind, "_pytree__is_pytree", True) else {"pytree": False}
+    return type(kind)(kind.__name__, (kind,), {"__call__": switched_call}, **options)
+
+
+def _advance(stream: Any, updates: ArrayLike) -> None:
+    """Gives a layer that draws even without a key new noise after each update."""
+    from flax import nnx
+
+    (keys,) = jax.tree.leaves(nnx.state(stream, nnx.RngKey))
+    _reseed(stream, jax.random.fold_in(keys.ravel()[0], updates))
 
 
 def _reseed(stream: Any, key: jax.Array) -> None:

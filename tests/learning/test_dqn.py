@@ -204,8 +204,7 @@ class Scaled(linen.Module):
 
 def test_an_nnx_network_learns_in_a_donating_loop_and_the_original_is_untouched():
     network = awkward(0)
-    with pytest.warns(UserWarning, match="random streams|batch statistics"):
-        learner = dqn.init(network, ADAM)
+    learner = dqn.init(network, ADAM, **FIXED)
     buffer = holding(STEP.replace(terminated=True))
     assert len(set(pointers(learner))) == len(pointers(learner))
     start, step = types(learner), jax.jit(learn, donate_argnums=(0, 1))

@@ -89,7 +89,7 @@ def test_noise_follows_the_key_and_is_never_silently_repeated(make):
 
 @in_both
 def test_each_pass_of_each_update_has_its_own_noise(make):
-    learner, batch = make("noise", rngs="noise"), batch_of(ONES, [0] * 256, 0, 1, ONES)
+    learner, batch = make("noise"), batch_of(ONES, [0] * 256, 0, 1, ONES)
     first, second = (dqn.learn(learner, batch, key)[1] for key in (KEY, OTHER_KEY))
     # An error is the target's noise minus the prediction's. Shared noise would cancel.
     assert np.std(first) == pytest.approx(2**0.5, rel=0.2)
@@ -153,27 +153,29 @@ def test_a_type_of_nnx_variable_may_be_mutable_beside_one_that_a_pass_makes():
     for _ in range(2):
         learner, _, _ = dqn.learn(learner, batch_of(OBS, [0] * 4, 0, 1, OBS), KEY)
     assert dqn.network(learner).passes[...] == 2
+    with pytest.raises(ValueError, match="pass mutable=Count"):
+        dqn.learn(dqn.init(Counting(), FROZEN), batch_of(OBS, [0] * 4, 0, 1, OBS), KEY)
 
 
-@pytest.mark.parametrize(
-    ("make", "kind", "option", "message"),
-    [
-        (in_nnx, "noise", "rngs", r"Pass rngs=\('noise',\)"),
-        (in_nnx, "dropout", "rngs", "dropout stays off"),
-        (in_nnx, "batch_stats", "mutable", r'mutable=\("batch_stats",\)'),
-        (in_linen, "batch_stats", "mutable", r'mutable=\("batch_stats",\)'),
-    ],
-)
-def test_state_that_the_learner_was_not_told_of_causes_a_warning(make, kind, option, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        make(kind)
-    assert [warning.filename for warning in caught] == [__file__]
-    make(kind, **{option: ()})  # Any warning is an error in these tests.
+@in_both
+def test_by_default_the_target_network_reads_the_online_statistics(make):
+    batch = batch_of(OBS, [0] * 4, 0, 1, OBS + 10)
+    after, _, _ = dqn.learn(make("batch_stats"), batch, KEY)
+    assert_close(statistics(after), [2, 3])
+    predicted = (OBS[:, 0] - 4) / 5**0.5
+    assert_close(dqn.learn(after, batch, KEY)[1], (OBS[:, 0] + 10 - 2) / 3**0.5 - predicted)
 
 
-def linen_norm(is_fixed, **options):
-    norm = linen.BatchNorm(is_fixed)
-    learner = dqn.init(norm, FROZEN, variables=norm.init(KEY, OBS), **options)
+def test_without_a_key_an_nnx_layer_that_always_draws_has_new_noise_after_each_update():
+    before = in_nnx("noise")
+    after, _, _ = dqn.learn(before, batch_of(ONES, [0] * 256, 0, 1, ONES), KEY)
+    first, second = dqn.q_values(before, ONES), dqn.q_values(after, ONES)
+    assert np.std(first - second) == pytest.approx(2**0.5, rel=0.2)
+
+
+def linen_norm(**options):
+    network = linen.Sequential([linen.BatchNorm(use_running_average=True)])
+    learner = dqn.init(network, FROZEN, variables=network.init(KEY, OBS), **options)
     dqn.learn(learner, batch_of(OBS, [0] * 4, 0, 1, OBS), KEY)
 
 
@@ -185,9 +187,8 @@ def linen_norm(is_fixed, **options):
         (lambda: in_linen("noise", mutable=True), "mutable must be a name or a tuple of names"),
         (lambda: in_linen("noise", mutable="batch_stats"), "there are no such variables"),
         (lambda: in_linen("noise", mutable="params"), "there are no such variables"),
-        (lambda: dqn.q_values(in_linen("noise"), OBS, key=KEY), "Name the stream"),
-        (lambda: linen_norm(True, mutable="batch_stats"), "the module does not change it"),
-        (lambda: linen_norm(False, mutable="batch_stats"), "fixed in this pass"),
+        (lambda: dqn.q_values(in_linen("noise", rngs=()), OBS, key=KEY), "name the stream"),
+        (lambda: linen_norm(mutable="batch_stats"), "but does not change it"),
     ],
 )
 def test_refusals(call, message):

@@ -81,7 +81,7 @@ class Stateful(linen.Module):
 def test_shards_draw_their_own_noise_and_share_their_statistics():
     data = moves([0] * 4, 0, 0).data
     variables = Stateful().init({"params": KEY, "noise": KEY}, data.obs)
-    options = {"variables": variables, "rngs": "noise", "mutable": "batch_stats", "loss": "squared"}
+    options = {"variables": variables, "loss": "squared"}
     learner, _, metrics = dqn.update(
         dqn.init(Stateful(), DESCENT, **options), sharded(data), KEY, 4
     )

@@ -1,0 +1,246 @@
+"""The ways in which modules are told to train. Each gives what the same layers give by hand."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+
+from jreplay import dqn
+from tests.helpers.networks import needs_recent_nnx, nnx
+from tests.helpers.tables import KEY, assert_close, batch_of
+
+FROZEN = optax.sgd(0.0)
+OBS = np.tile(np.float32([[2], [6]]), (32, 1))  # The mean is 4, and the deviation 2.
+BATCH = batch_of(OBS, [0] * 64, 0, 0, OBS)
+Norm = functools.partial(linen.BatchNorm, momentum=0.5, epsilon=0)
+
+
+class Train(linen.Module):
+    @linen.compact
+    def __call__(self, x, train=False):
+        return linen.Dropout(0.5, deterministic=not train)(Norm(not train)(x))
+
+
+class Required(linen.Module):
+    @linen.compact
+    def __call__(self, x, *, deterministic):
+        return linen.Dropout(0.5)(Norm()(x, deterministic), deterministic)
+
+
+class Attribute(linen.Module):
+    training: bool = False
+
+    def setup(self):
+        self.norm, self.dropout = Norm(not self.training), linen.Dropout(0.5, (), not self.training)
+
+    def __call__(self, x):
+        return self.dropout(self.norm(x))
+
+
+class Asking(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = Norm(not self.is_mutable_collection("batch_stats"))(x)
+        return linen.Dropout(0.5, rng_collection="mask")(x, not self.has_rng("mask"))
+
+
+class Own(linen.Module):
+    """Two layers that are the user's own, and obey one argument."""
+
+    class Norm(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            mean = self.variable("batch_stats", "mean", jnp.zeros, ())
+            var = self.variable("batch_stats", "var", jnp.ones, ())
+            if not train:
+                return (x - mean.value) / var.value**0.5
+            mean.value, var.value = (mean.value + x.mean()) / 2, (var.value + x.var()) / 2
+            return (x - x.mean()) / x.std()
+
+    class Mask(linen.Module):
+        def __call__(self, x, train):
+            return 2 * x * jax.random.bernoulli(self.make_rng("bits"), 0.5, x.shape) if train else x
+
+    @linen.compact
+    def __call__(self, x, train=False):
+        self.sow("records", "input", x)
+        x = self.Norm()(x * self.param("scale", lambda _: jnp.ones(())), train)
+        return self.Mask()(x, train)
+
+
+class Around(linen.Module):
+    inner: type
+
+    @linen.compact
+    def __call__(self, x):
+        return self.inner()(x)
+
+
+def in_linen(module, **init):
+    return lambda: (module, module.init(KEY, OBS, **init))
+
+
+def in_nnx(style, **bases):
+    class Network(nnx.Module, **bases):
+        def __init__(self):
+            self.norm = nnx.BatchNorm(1, momentum=0.5, epsilon=0, rngs=nnx.Rngs(0))
+            self.dropout = nnx.Dropout(0.5, rngs=None if style == "no stream" else nnx.Rngs(0))
+
+        def plain(self, x):
+            return self.dropout(self.norm(x))
+
+        def with_train(self, x, train=False):
+            return self.dropout(self.norm(x, not train), deterministic=not train)
+
+        def with_rngs(self, x, rngs):
+            return self.dropout(self.norm(x), rngs=rngs)
+
+        def held(self, x):
+            return self.dropout(self.norm(x, use_running_average=True), deterministic=True)
+
+        __call__ = {"train": with_train, "rngs": with_rngs, "held": held}.get(style, plain)
+
+    return Network(), None
+
+
+def learner_of(make, **options):
+    module, variables = make()
+    return dqn.init(module, FROZEN, variables=variables, **options)
+
+
+def values(array):
+    return np.unique(np.round(array, 3))
+
+
+IDIOMS = {
+    "train": in_linen(Train()),
+    "required": in_linen(Required(), deterministic=True),
+    "attribute": in_linen(Attribute()),
+    "asking": in_linen(Asking()),
+    "own layers": in_linen(Own()),
+    "always on": in_linen(linen.Sequential([Norm(False), linen.Dropout(0.5, (), False)])),
+    "jit": in_linen(Around(linen.jit(Asking))),
+    "nnx": lambda: in_nnx("plain"),
+    "nnx train": lambda: in_nnx("train"),
+    "nnx rngs": lambda: in_nnx("rngs"),
+    "nnx no stream": lambda: in_nnx("no stream"),
+}
+NO_PYTREE = pytest.param(lambda: in_nnx("train", pytree=False), marks=needs_recent_nnx)
+
+
+@pytest.mark.parametrize("make", [*IDIOMS.values(), NO_PYTREE], ids=[*IDIOMS, "nnx no pytree"])
+def test_dropout_and_statistics_train_by_default(make):
+    @jax.jit
+    def run(learner):
+        learner, errors, _ = dqn.learn(learner, BATCH, KEY)
+        return errors, dqn.q_values(learner, OBS), dqn.q_values(learner, OBS, key=KEY)
+
+    errors, plain, noisy = run(learner_of(make))
+    assert_close(values(errors), [-2, 0, 2])
+    # The mean has gone half the way from 0 to 4, and the variance from 1 to 4.
+    assert_close(plain, (OBS - 2) / 2.5**0.5)
+    assert_close(values(noisy[1::2]), [0, 8 / 2.5**0.5], atol=1e-3)
+
+
+@pytest.mark.parametrize("idiom", ["train", "own layers", "always on", "nnx train"])
+@pytest.mark.parametrize(
+    ("options", "errors", "mean"),
+    [({"rngs": ()}, [-1, 1], 2), ({"mutable": ()}, [-12, -4, 0], 0)],
+    ids=["rngs", "mutable"],
+)
+def test_each_option_freezes_its_own_part(idiom, options, errors, mean):
+    learner, got, _ = dqn.learn(learner_of(IDIOMS[idiom], **options), BATCH, KEY)
+    assert_close(values(got), errors)
+    assert_close(dqn.q_values(learner, np.float32([[mean]])), 0)
+
+
+@pytest.mark.parametrize(
+    "make", [in_linen(Around(Train)), lambda: in_nnx("held")], ids=["linen", "nnx"]
+)
+def test_a_layer_that_its_module_keeps_off_needs_a_decision(make):
+    for given, missing in (("rngs", "mutable"), ("mutable", "rngs")):
+        with pytest.raises(ValueError, match=rf"argument named train.* {missing}=\(\)"):
+            dqn.learn(learner_of(make, **{given: ()}), BATCH, KEY)
+    assert_close(dqn.q_values(learner_of(make), OBS), OBS)
+    assert_close(dqn.learn(learner_of(make, rngs=(), mutable=()), BATCH, KEY)[1], -OBS[:, 0])
+
+
+def test_named_statistics_train_beside_a_layer_that_is_kept_off():
+    make = in_linen(linen.Sequential([Norm(True), Norm(False), linen.Dropout(0.0, (), True)]))
+    learner, _, _ = dqn.learn(learner_of(make, mutable="batch_stats"), BATCH, KEY)
+    statistics = dqn.network(learner)["batch_stats"]
+    assert [layer["mean"][0] for layer in statistics.values()] == [0, 2]
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_a_mixer_trains_by_default(framework):
+    if framework == "linen":
+
+        class Mixer(linen.Module):
+            @linen.compact
+            def __call__(self, q, obs, train=False):
+                return Train()(q, train)[:, 0]
+
+        options = {"mixer": Mixer(), "mixer_variables": Mixer().init(KEY, OBS, None)}
+    else:
+
+        class Mixer(nnx.Module):
+            def __init__(self):
+                self.layers, _ = in_nnx("plain")
+
+            def __call__(self, q, obs):
+                return self.layers(q)[:, 0]
+
+        options = {"mixer": Mixer()}
+    variables = {"params": {"kernel": np.ones((1, 1), np.float32)}}
+    learner = dqn.init(linen.Dense(1, use_bias=False), FROZEN, variables=variables, **options)
+    batch = batch_of(OBS[:, None], [[0]] * 64, 0, 0, OBS[:, None])
+    after, errors, _ = dqn.learn(learner, batch, KEY)
+    assert_close(values(errors), [-2, 0, 2])
+    statistics = [x for x in jax.tree.leaves(after._others) if x.dtype == np.float32]
+    assert_close(statistics, [[2], [2.5]])
+
+
+def ensemble(**split):
+    axes = {"params": 0, "batch_stats": 0}
+    members = linen.vmap(Asking, axes, {"params": True, **split}, None, axis_size=2)
+    return in_linen(linen.Sequential([members(), lambda q: q[0] - q[1]]))
+
+
+def test_each_member_of_an_ensemble_draws_its_own_noise_or_the_stream_is_missed():
+    assert_close(values(dqn.learn(learner_of(ensemble(mask=True)), BATCH, KEY)[1]), [-2, 0, 2])
+    with pytest.raises(ValueError, match=r"'mask' does not reach .* split_rngs"):
+        dqn.learn(learner_of(ensemble()), BATCH, KEY)
+
+
+def test_a_misspelled_stream_is_refused():
+    with pytest.raises(ValueError, match=r"draws from are \['mask'\]"):
+        dqn.learn(learner_of(IDIOMS["asking"], rngs="msak"), BATCH, KEY)
+
+
+def test_a_collection_that_could_change_needs_a_decision():
+    class Counting(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            passes = self.variable("counts", "passes", jnp.zeros, ())
+            if self.is_mutable_collection("counts"):
+                passes.value += 1
+            return linen.Dense(1)(x)
+
+    with pytest.raises(ValueError, match=r"'counts'.* mutable=\(\)"):
+        dqn.learn(learner_of(in_linen(Counting())), BATCH, KEY)
+
+
+def test_a_constant_inside_a_lifted_module_needs_none():
+    class Shifted(linen.Module):
+        @linen.remat
+        @linen.compact
+        def __call__(self, x):
+            shift = self.variable("constants", "shift", jnp.ones, ())
+            return x * self.param("scale", lambda _: jnp.ones(())) + shift.value
+
+    assert_close(dqn.learn(learner_of(in_linen(Shifted())), BATCH, KEY)[1], -OBS[:, 0] - 1)
