@@ -1,12 +1,14 @@
 """One step of learning, from a buffer or from a ready batch."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -52,11 +54,10 @@ def update(
         gamma: As in `jreplay.sample`: this update's discount factor.
         min_size: Until the buffer has so many positions to draw, the learner and the buffer come
             back as they were. The default is `batch_size`.
-        transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards, or to
-            relabel goals. Outside `jit`, pass the same function each time to compile once.
-        transform_args: Further arguments of `transform`, as pytrees of arrays. Pass here whatever
-            changes, such as a normalizer's statistics: an array that `transform` reads from
-            elsewhere keeps the value that it had when the update was compiled.
+        transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards,
+            normalize or relabel goals. It runs where `update` is called, so outside `jit` it runs
+            at every call, and reads the present values of its object or closure.
+        transform_args: Further arguments of `transform`, as pytrees of arrays.
 
     Returns:
         The new learner, the new buffer and `Metrics`.
@@ -93,32 +94,83 @@ def update(
     if transform_args and transform is None:
         raise ValueError("transform_args are the arguments of transform. Pass that too.")
     key = checks.random_key("key", key)
-    return _update(learner, buffer, key, overrides, min_size, transform_args, batch_size, transform)
+    constants = learner._constants()
+    if transform is None:
+        return _update(learner, buffer, key, overrides, min_size, batch_size, constants)
+    # The transform runs between two compiled halves. Inside one, it would keep its first values.
+    batch = _sample(buffer, key, overrides, batch_size)
+    data = _checked(transform(batch.data, *jax.tree.map(jnp.array, transform_args)))
+    # JAX may read a NumPy array in place and later, by when its owner may have changed it.
+    data = jax.block_until_ready(jax.tree.map(_as_argument, data))
+    return _update_from(learner, buffer, key, min_size, batch.replace(data=data), constants)
 
 
-@functools.partial(jax.jit, static_argnames=("batch_size", "transform"))
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """What a transform put into an observation that is not data: a size, or a fill of `-inf`."""
+
+    value: Any
+
+
+def _as_argument(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    is_data = hasattr(leaf, "dtype") or (isinstance(leaf, float) and not math.isinf(leaf))
+    return leaf if is_data else _Setting(leaf)
+
+
+def _with_settings(batch: Batch) -> Batch:
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _Setting) else x,
+        batch,
+        is_leaf=lambda x: isinstance(x, _Setting),
+    )
+
+
+def _checked(data: Any) -> Transition:
+    if not isinstance(data, Transition):
+        raise TypeError(
+            f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
+            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
+        )
+    return data.replace(extras=None)
+
+
+@functools.partial(jax.jit, static_argnames="batch_size")
+def _sample(buffer: Buffer, key: jax.Array, overrides: dict[str, Any], batch_size: int) -> Batch:
+    return verbs.sample(buffer, key, batch_size, **overrides)
+
+
+@functools.partial(jax.jit, static_argnames=("batch_size", "constants"))
 def _update(
     learner: Learner,
     buffer: Buffer,
     key: jax.Array,
     overrides: dict[str, Any],
     min_size: jax.Array,
-    transform_args: tuple[PyTree, ...],
     batch_size: int,
-    transform: Callable[..., Transition] | None,
+    constants: Hashable,
 ) -> tuple[Learner, Buffer, Metrics]:
     batch = verbs.sample(buffer, key, batch_size, **overrides)
-    data = batch.data if transform is None else transform(batch.data, *transform_args)
-    if not isinstance(data, Transition):
-        raise TypeError(
-            f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
-            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
-        )
+    batch = batch.replace(data=_checked(batch.data))
+    return _update_from(learner, buffer, key, min_size, batch, constants)
+
+
+@functools.partial(jax.jit, static_argnames="constants", inline=True)
+def _update_from(
+    learner: Learner,
+    buffer: Buffer,
+    key: jax.Array,
+    min_size: jax.Array,
+    batch: Batch,
+    constants: Hashable,
+) -> tuple[Learner, Buffer, Metrics]:
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
     learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
     found, errors = config.run(
         functools.partial(gradient, config.peers),
-        (learner.replace(opt_state=None), batch.replace(data=data), key),
+        (learner.replace(opt_state=None), _with_settings(batch), key),
         splits=(None, 0, None),
         results=(None, 0),
     )
@@ -166,11 +218,13 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
         )
     # The ids may be of any kind, and the extras need not travel to the device.
     batch = batch.replace(id=None, data=batch.data.replace(extras=None))
-    return _learn(learner, batch, checks.random_key("key", key))
+    return _learn(learner, batch, checks.random_key("key", key), learner._constants())
 
 
-@jax.jit
-def _learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
+@functools.partial(jax.jit, static_argnames="constants")
+def _learn(
+    learner: Learner, batch: Batch, key: jax.Array, constants: Hashable
+) -> tuple[Learner, jax.Array, Metrics]:
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (learner, batch.valid))
     return split_by_compiler(_learn_from_all_rows, (*specs, PartitionSpec()))(learner, batch, key)
 

@@ -174,7 +174,8 @@ def _set_switches(module: Any, allowed: Pass, seeded: set[str], lent: set[str]) 
             else:
                 draws = allowed.must_draw and own and _has_noise(layer)
                 owed = ("rngs", min(own)) if draws else None
-            switched = _switched(type(layer), arguments, layer is module, owed)
+            kind: Any = type(layer)
+            switched = _switched(kind, arguments, layer is module, owed)
             object.__setattr__(layer, "__class__", switched)  # The layer is this pass's own copy.
 
 

@@ -70,6 +70,15 @@ def test_learn_takes_a_batch_that_is_split_over_devices(kind, axis_type, rng):
     assert_close(dqn.learn(learner, split, KEY), dqn.learn(learner, batch, KEY))
 
 
+def test_a_transform_outside_jit_gets_the_rows_of_all_shards():
+    learner, buffer = tabular(np.zeros((8, 2))), sharded(moves([0] * 4, [1, 2, 3, 6], 0).data)
+
+    def centered(data):
+        return data.replace(reward=data.reward - data.reward.mean())
+
+    assert dqn.update(learner, buffer, KEY, 4, transform=centered)[2].td_error == 1.5
+
+
 class Stateful(linen.Module):
     @linen.compact
     def __call__(self, obs):
