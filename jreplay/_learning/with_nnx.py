@@ -101,12 +101,19 @@ def call(
     unseeded = streams if allowed.streams and allowed.key is None else []
     counts = [count for stream in unseeded for count in _nodes(stream, nnx.RngCount)]
     fixed = _fixed_variables(module) if allowed.must_change else []
-    before = [(variable, jax.tree.leaves(variable)) for variable in counts + fixed]
+    before = [(variable, _arrays(variable)) for variable in counts + fixed]
     output = module(*args, **kwargs)
     for variable, leaves in before:
-        if not all(map(operator.is_, leaves, jax.tree.leaves(variable))):
+        if not all(map(operator.is_, leaves, _arrays(variable))):
             raise _unwanted_change(variable)
     return output, split(module)[2] if allowed.mutable else None
+
+
+def _arrays(variable: Any) -> list[jax.Array]:
+    """In old releases of Flax a variable is no pytree, but the state of a list of them is."""
+    from flax import nnx
+
+    return jax.tree.leaves(nnx.state([variable]))
 
 
 def _fixed_variables(module: Any) -> list[Any]:
