@@ -55,6 +55,13 @@ def all_rows(buffer: Buffer) -> PyTree:
     return store.columns.read(iota(store.ring.positions).reshape(store.ring.streams, -1))
 
 
+def rows_at(buffer: Buffer, stream: jax.Array, row: jax.Array, mask: jax.Array) -> PyTree:
+    """Returns these rows of these streams of one buffer, and zeros where the mask is false."""
+    store = _store_of(buffer)
+    position = (stream * store.ring.slots + row).astype(jnp.int32)
+    return store.columns.read(jnp.where(mask, position, NOWHERE))
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
     """Gives today's default priority to the incomplete windows that so many steps can complete."""

@@ -41,7 +41,9 @@ def _of_items(
         "streams": (),
         "rows": rows,
         "view": Items(),
-        "added": AddedAxes(bool(add_batches), bool(add_sequences)),
+        "added": AddedAxes(
+            has_batch=bool(add_batches), has_time=bool(add_sequences), by_stream=False
+        ),
         "batch_size": _at_most("sample_batch_size", batch_size, "max_length", rows),
         "least_rows": max(_threshold("min_length", min_length, "max_length", rows), 1),
     }
@@ -51,16 +53,16 @@ def _of_pairs(
     max_length: int, min_length: int, batch_size: int, add_sequences: bool, add_size: int | None
 ) -> dict[str, Any]:
     capacity = checks.whole_number("max_length", max_length, least=2)
-    streams = 1
-    if add_size is not None:
+    streams, has_batch = 1, add_size is not None
+    if has_batch:
         streams = _at_most("add_batch_size", add_size, "half of max_length", capacity // 2)
     rows = capacity // streams
     usable = "the steps that can be stored, less one", rows * streams - 1
     return {
-        "streams": () if add_size is None else (streams,),
+        "streams": (streams,) if has_batch else (),
         "rows": rows,
         "view": Windows(2),
-        "added": AddedAxes(add_size is not None, bool(add_sequences)),
+        "added": AddedAxes(has_batch=has_batch, has_time=bool(add_sequences), by_stream=has_batch),
         "batch_size": _at_most("sample_batch_size", batch_size, "max_length", capacity),
         "least_rows": max(
             _threshold("min_length", min_length, *usable, math.floor) // streams + 1, 2
@@ -100,7 +102,7 @@ def _of_windows(
         "streams": (streams,),
         "rows": rows,
         "view": Windows(length, stride=period),
-        "added": AddedAxes(has_batch=True, has_time=True),
+        "added": AddedAxes(),
         "batch_size": checks.whole_number("sample_batch_size", batch_size),
         "least_rows": max(least, length),
     }
@@ -291,7 +293,7 @@ def make_trajectory_queue(
         streams=(streams,),
         rows=rows,
         view=Items(),
-        added=AddedAxes(has_batch=True, has_time=True),
+        added=AddedAxes(),
         steps_in=_at_most("add_sequence_length", add_sequence_length, name, rows),
         steps_out=_at_most("sample_sequence_length", sample_sequence_length, name, rows),
     ).functions()

@@ -1,7 +1,6 @@
 """Joins the samples of several buffers."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ def make_mixer(
     update their priorities in one call, use `jreplay.sample_mixed` on the states' buffers.
 
     Args:
-        buffers: What their `make_*` functions returned. Each gives a part of its own sample.
+        buffers: What their `make_*` functions returned. Each is sampled until its share is full.
         sample_batch_size: The rows in all.
         proportions: The buffers' shares, which need not add up to 1. They are rounded down to
             whole rows, and the first buffer makes up the rest.
@@ -43,10 +42,7 @@ def make_mixer(
     def sample(states: Sequence[Any], key: jax.Array) -> Any:
         _check_one_each("states", states, buffers)
         keys = jax.random.split(checks.random_key("key", key), len(buffers))
-        parts = [
-            _first_rows(buffer.sample(state, keys[number]), size, number)
-            for number, (buffer, state, size) in enumerate(zip(buffers, states, sizes, strict=True))
-        ]
+        parts = map(_draw_share, buffers, states, keys, sizes)
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
 
     def can_sample(states: Sequence[Any]) -> jax.Array:
@@ -70,11 +66,9 @@ def _check_one_each(name: str, values: Any, buffers: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be a list with one for each of the {len(buffers)} buffers.")
 
 
-def _first_rows(sample: Any, size: int, number: int) -> Any:
+def _draw_share(buffer: Any, state: Any, key: jax.Array, size: int) -> Any:
+    sample = buffer.sample(state, key)
     if (drawn := len(jax.tree.leaves(sample)[0])) < size:
-        warnings.warn(
-            f"buffers[{number}] has a share of {size} rows but draws only {drawn}, so the mixed "
-            "sample is short. Raise that buffer's sample_batch_size.",
-            stacklevel=3,
-        )
+        keys = jax.random.split(key, math.ceil(size / drawn))
+        sample = jax.tree.map(jnp.concatenate, jax.vmap(lambda k: buffer.sample(state, k))(keys))
     return jax.tree.map(lambda x: x[:size], sample)

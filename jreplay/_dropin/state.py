@@ -4,9 +4,12 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
+from jreplay._base.checks import is_traced
 from jreplay._base.pytree import Node
-from jreplay._core.buffer import Buffer, config_of
+from jreplay._core.buffer import Buffer, config_of, static_view
 from jreplay._core.rows import all_rows, marks
+from jreplay._views.items import Items
+from jreplay._views.windows import Windows
 
 Experience = TypeVar("Experience")
 
@@ -36,12 +39,21 @@ class State(Generic[Experience], Node):
 
     @property
     def is_full(self) -> jax.Array:
-        return rows_in_use(self) == config_of(self.buffer).slots
+        return rows_in_use(self).min(axis=-1) == config_of(self.buffer).slots
 
 
 def rows_in_use(state: State[Any]) -> jax.Array:
-    """Returns the steps that each stream holds. All streams are written together."""
-    return marks(state.buffer).rows_in_use[..., 0]
+    """Returns the steps in each stream, which jreplay's own functions can leave uneven."""
+    return marks(state.buffer).rows_in_use
+
+
+def _shared_index(rows: jax.Array) -> jax.Array:
+    if not is_traced(differ := (rows != rows[..., :1]).any()) and differ:
+        raise ValueError(
+            "The streams of state.buffer have not advanced together, so they share no index along "
+            "time. Read them with jreplay.contents, or store them with jreplay.save."
+        )
+    return rows[..., 0]
 
 
 class TrajectoryBufferState(State[Experience]):
@@ -65,7 +77,7 @@ class TrajectoryBufferState(State[Experience]):
 
     @property
     def current_index(self) -> jax.Array:
-        return marks(self.buffer).next_row[..., 0]
+        return _shared_index(marks(self.buffer).next_row)
 
 
 class PrioritisedTrajectoryBufferState(TrajectoryBufferState[Experience]):
@@ -77,8 +89,37 @@ class TrajectoryQueueState(State[Experience]):
 
     @property
     def write_index(self) -> jax.Array:
-        return marks(self.buffer).next_row[..., 0]
+        return _shared_index(marks(self.buffer).next_row)
 
     @property
     def read_index(self) -> jax.Array:
-        return marks(self.buffer).oldest_entry_row[..., 0]
+        return _shared_index(marks(self.buffer).oldest_entry_row)
+
+
+def check_state(state: Any, kind: type[State[Any]]) -> Any:
+    """Accepts a state of this kind, or a stack of them."""
+    if not isinstance(state, kind):
+        got = type(state)
+        raise TypeError(
+            f"state must be a {kind.__name__} from jreplay.flashbax, as init returns it, got a "
+            f"{got.__module__}.{got.__name__}. {HOW_TO_FILL}"
+        )
+    if config_of(state.buffer).mesh is not None:
+        raise ValueError(
+            "state.buffer is sharded. Use jreplay's own functions on it, or keep one state on "
+            "each device with pmap."
+        )
+    if not isinstance(view := static_view(state.buffer), Items | Windows):
+        raise ValueError(
+            f"state.buffer has the view {view}, but flashbax's functions need Items or Windows. "
+            "Use jreplay's own functions on it."
+        )
+    return state
+
+
+def check_buffer_state(state: Any) -> Any:
+    """Accepts the state of any item, flat or trajectory buffer, ours or flashbax's."""
+    names = "experience", "current_index", "is_full"
+    if not isinstance(state, State) and all(hasattr(state, name) for name in names):
+        return state
+    return check_state(state, TrajectoryBufferState)

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree
-from jreplay._base.schema import Shape, as_array
+from jreplay._base.schema import Shape, as_array, check_priority
 from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_buffer, config_of, init, static_view
-from jreplay._core.rows import marks, renew_waiting
-from jreplay._dropin import records
+from jreplay._core.buffer import init, static_view
+from jreplay._core.rows import marks
+from jreplay._dropin import records, time_axis
 from jreplay._dropin.adding import AddedAxes
 from jreplay._dropin.indices import ids_of, indices_of
 from jreplay._dropin.state import (
@@ -23,6 +23,8 @@ from jreplay._dropin.state import (
     State,
     TrajectoryBufferState,
     TrajectoryQueueState,
+    check_buffer_state,
+    check_state,
     rows_in_use,
 )
 from jreplay._samplers.prioritized import Prioritized
@@ -39,7 +41,7 @@ class _Verbs:
 
     streams: Shape
     rows: int
-    """In each stream of a new state. The functions also take states of other lengths."""
+    """With `streams`, the size of a new state. The functions also take states of other sizes."""
     view: View
     added: AddedAxes
 
@@ -47,44 +49,18 @@ class _Verbs:
         return {}
 
     def init(self, experience: PyTree, *, layout: str | None = None) -> Any:
-        capacity, options = (
-            math.prod(self.streams) * self.rows,
-            self._options(),
-        )
+        capacity, options = math.prod(self.streams) * self.rows, self._options()
         buffer = init(
             experience, capacity, streams=self.streams, view=self.view, layout=layout, **options
         )
         return self.state_type(buffer=buffer)
 
     def add(self, state: Any, batch: PyTree) -> Any:
-        buffer = self._checked(state).buffer
-        items, steps = self.added.for_extend(check_buffer(buffer), batch)
-        return state.replace(buffer=verbs.extend(self._before_adding(buffer, steps), items))
+        return time_axis.add(self._checked(state), batch, self.added)
 
-    def _before_adding(self, buffer: Buffer, steps: int) -> Buffer:
-        return buffer
-
-    def _checked(self, state: Any) -> State[Any]:
+    def _checked(self, state: Any) -> Any:
         """Accepts a state that these functions can work on, or a stack of them."""
-        if not isinstance(state, self.state_type):
-            kind = type(state)
-            raise TypeError(
-                f"state must be a {self.state_type.__name__} from jreplay.flashbax, as init "
-                f"returns it, got a {kind.__module__}.{kind.__name__}. {HOW_TO_FILL}"
-            )
-        config, view = config_of(state.buffer), static_view(state.buffer)
-        if config.mesh is not None:
-            raise ValueError(
-                "state.buffer is sharded. Use jreplay's own functions on it, or keep one state on "
-                "each device with pmap."
-            )
-        if (view, config.streams) != (self.view, self.streams):
-            raise ValueError(
-                f"state holds {view} with streams={config.streams}, but this buffer needs "
-                f"{self.view} with streams={self.streams}. A state keeps the kind, sequence "
-                f"length, period and add_batch_size of the buffer that made it. {HOW_TO_FILL}"
-            )
-        return state
+        return check_state(state, self.state_type)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,27 +78,54 @@ class BufferVerbs(_Verbs):
             init=self.init, add=self.add, sample=self.sample, can_sample=self.can_sample
         )
 
+    def _checked(self, state: Any) -> Any:
+        return check_buffer_state(state)
+
+    def _is_own(self, state: Any) -> bool:
+        """Whether the state's `Buffer` draws what these functions are asked for."""
+        return type(state) is self.state_type and static_view(state.buffer) == self.view
+
+    def _window(self) -> tuple[int, int]:
+        """Returns the length and the period."""
+        return (self.view.length, self.view.stride) if isinstance(self.view, Windows) else (1, 1)
+
     def can_sample(self, state: Any) -> jax.Array:
-        rows, view = config_of(self._checked(state).buffer).slots, self.view
-        enough = rows_in_use(state) >= min(self.least_rows, rows)
-        if isinstance(view, Windows) and rows < view.length + view.stride - 1:
+        (length, period), rows = self._window(), time_axis.extent(check_buffer_state(state))[1]
+        enough = time_axis.steps_held(state).min(axis=-1) >= max(min(self.least_rows, rows), length)
+        if self._is_own(state) and rows < length + period - 1:
             # So short a ring can be full and yet hold no whole window.
-            return enough & (marks(state.buffer).drawable[..., 0] > 0)
+            return enough & marks(state.buffer).drawable.any(axis=-1)
         return enough
 
     def sample(self, state: Any, rng_key: jax.Array) -> Any:
-        data = self._draw(state, rng_key).data
+        if self._is_own(self._checked(state)):
+            data = self._draw(state, rng_key).data
+        else:
+            data = time_axis.draw(state, rng_key, self.batch_size, *self._window())
+            if not isinstance(self.view, Windows):
+                data = jax.tree.map(lambda x: x[:, 0], data)
         if self.gives_pairs:
             return records.TransitionSample(experience=_pair(data))
         return records.TrajectoryBufferSample(experience=data)
 
     def _draw(self, state: Any, rng_key: jax.Array) -> Any:
-        key = checks.random_key("rng_key", rng_key)
-        return verbs.sample(self._checked(state).buffer, key, self.batch_size)
+        return verbs.sample(state.buffer, checks.random_key("rng_key", rng_key), self.batch_size)
 
 
 def _pair(windows: PyTree) -> records.ExperiencePair[Any]:
     return records.ExperiencePair(*(jax.tree.map(lambda x, i=i: x[:, i], windows) for i in (0, 1)))
+
+
+@jax.jit
+def _for_alpha(priority: jax.Array, exponent: jax.Array, alpha: jax.Array) -> jax.Array:
+    """Returns what a sampler with this `alpha` weighs as `priority ** exponent`.
+
+    In flashbax the exponent belongs to `set_priorities`, so a script may change it during a run.
+    """
+    size = jnp.abs(priority.astype(jnp.float32))
+    converted = jnp.minimum(size ** (exponent / alpha), jnp.finfo(jnp.float32).max)
+    stays = (exponent == alpha) | (alpha == 0) | (size == 0) | ~jnp.isfinite(size)
+    return jnp.where(stays, size, converted)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -141,12 +144,16 @@ class PrioritisedVerbs(BufferVerbs):
     def _options(self) -> dict[str, Any]:
         return {"sampler": Prioritized(alpha=self.exponent, eps=0.0)}
 
-    def _before_adding(self, buffer: Buffer, steps: int) -> Buffer:
-        # flashbax sets a window's priority when its last step comes, and `Windows` at its first.
-        return renew_waiting(buffer, steps) if steps else buffer
+    def _checked(self, state: Any) -> Any:
+        if (view := static_view(check_state(state, self.state_type).buffer)) != self.view:
+            raise ValueError(
+                f"state has priorities for {view}, but this buffer draws {self.view}. A state "
+                f"keeps the sequence length and period of the buffer that made it. {HOW_TO_FILL}"
+            )
+        return state
 
     def sample(self, state: Any, rng_key: jax.Array) -> Any:
-        batch = self._draw(state, rng_key)
+        batch = self._draw(self._checked(state), rng_key)
         facts = {"indices": indices_of(state.buffer, batch.id), "probabilities": batch.probability}
         if self.gives_pairs:
             return records.PrioritisedTransitionSample(experience=_pair(batch.data), **facts)
@@ -155,6 +162,8 @@ class PrioritisedVerbs(BufferVerbs):
     def set_priorities(self, state: Any, indices: ArrayLike, priorities: ArrayLike) -> Any:
         buffer = self._checked(state).buffer
         named, priority = as_array("indices", indices), as_array("priorities", priorities)
+        if isinstance(sampler := buffer.sampler, Prioritized):
+            priority = _for_alpha(check_priority(priority), self.exponent, sampler.alpha)
         if named.dtype == jnp.uint32 and named.shape == (*priority.shape, 2):
             return state.replace(buffer=verbs.update(buffer, named, priority))
         if not jnp.issubdtype(named.dtype, jnp.integer):
@@ -193,14 +202,14 @@ class QueueVerbs(_Verbs):
         return {"when_full": Reject()}
 
     def can_add(self, state: Any) -> jax.Array:
-        rows = config_of(self._checked(state).buffer).slots
-        return rows_in_use(state) + self.steps_in <= rows
+        rows = time_axis.extent(self._checked(state))[1]
+        return rows_in_use(state).max(axis=-1) + self.steps_in <= rows
 
     def can_sample(self, state: Any) -> jax.Array:
-        return rows_in_use(self._checked(state)) >= self.steps_out
+        return rows_in_use(self._checked(state)).min(axis=-1) >= self.steps_out
 
     def sample(self, state: Any) -> tuple[Any, records.TrajectoryQueueSample[Any]]:
         buffer, batch = verbs.pop(self._checked(state).buffer, self.steps_out)
-        lead = (*self.streams, self.steps_out)
+        lead = (time_axis.extent(state)[0], self.steps_out)
         experience = jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), batch.data)
         return state.replace(buffer=buffer), records.TrajectoryQueueSample(experience=experience)

@@ -10,7 +10,7 @@ from jreplay._dropin.makers import (
     make_trajectory_queue,
 )
 from jreplay._dropin.mixer import make_mixer
-from jreplay.flashbax import buffers
+from jreplay.flashbax import buffers, utils
 from jreplay.flashbax.buffers import (
     flat_buffer,
     item_buffer,
@@ -40,4 +40,5 @@ __all__ = [
     "prioritised_trajectory_buffer",
     "trajectory_buffer",
     "trajectory_queue",
+    "utils",
 ]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import warnings
 
 import flashbax
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import jreplay.flashbax as fbx
+from tests.test_docs import ROOT
 
 MAKERS = [name for name in dir(flashbax) if name.startswith("make_")]
 DRAWS = 1024
@@ -26,7 +28,8 @@ def both(maker, *args, **options):
 def steps(first, *lead):
     """Every step has a number of its own, from `first`."""
     number = first + np.arange(math.prod(lead), dtype=np.int32).reshape(lead)
-    return {"number": number, "obs": (number[..., None] + np.float32([0.25, 0.5]), number % 3 == 0)}
+    floats = np.float32(number[..., None] + [0.25, 0.5])
+    return {"number": number, "obs": (floats, number % 3 == 0)}
 
 
 def assert_equal(ours, theirs):
@@ -209,6 +212,59 @@ def test_a_module_has_the_types_that_flashbax_defines_there(module):
     for name in types:
         parameters = getattr(getattr(theirs, name), "__parameters__", ())
         assert len(getattr(getattr(ours, name), "__parameters__", ())) >= len(parameters)
+
+
+def test_a_function_of_flashbax_has_the_same_parameters_or_is_listed_as_absent():
+    section = (ROOT / "docs/flashbax.md").read_text().split("## What is absent")[1].split("##")[0]
+    rows = re.findall(r"^\| `(\w+)` \|(.*)\|$", section, re.MULTILINE)
+    listed = {(module, name) for module, row in rows for name in re.findall(r"`(\w+)`", row)}
+    absent = set()
+    for module in [x for x in fbx.__all__ if x not in MAKERS]:
+        theirs, ours = getattr(flashbax, module), getattr(fbx, module)
+        for name, function in inspect.getmembers(theirs, inspect.isfunction):
+            if function.__module__ != theirs.__name__ or name.startswith(("_", "validate_")):
+                continue
+            if name in ours.__all__:
+                parameters = (inspect.signature(f).parameters for f in (function, vars(ours)[name]))
+                assert len(set(map(tuple, parameters))) == 1, name
+            else:
+                absent.add((module, name))
+    assert listed == absent
+
+
+# The arguments, and the leading axes of the most that one call can add.
+LONGEST = [
+    *[
+        (f"make_{prefix}{kind}_buffer", *case)
+        for prefix in ("", "prioritised_")
+        for kind, *case in [
+            ("item", (6, 1, 1, True, True), (2, 3)),
+            ("flat", (7, 1, 1, True, 2), (2, 3)),
+            ("flat", (7, 1, 1, True), (7,)),
+        ]
+    ],
+    ("make_trajectory_buffer", (2, 1, 2, 2, 2, 11), (2, 5)),
+    ("make_prioritised_trajectory_buffer", (2, 1, 2, 2, 2, 11), (2, 4)),
+    ("make_trajectory_queue", (5, 2, 1, 1), (2, 5)),
+]
+
+
+@pytest.mark.parametrize(("maker", "args", "lead"), LONGEST)
+def test_what_flashbax_refuses_to_add_is_refused(maker, args, lead):
+    theirs, ours = both(maker, *args)
+    for example, shape, dtype, error, message in [
+        (np.int32(0), (*lead[:-1], lead[-1] + 1), np.int32, ValueError, "would be lost"),
+        (np.uint8(0), lead, np.int32, TypeError, r"\['x'\] is stored as uint8.*every int32"),
+        (np.int32(0), lead, np.uint32, TypeError, "int32, which cannot hold every uint32"),
+        (np.float16(0), lead, np.float32, TypeError, "float16, which cannot hold every float32"),
+    ]:
+        states = [jax.eval_shape(buffer.init, {"x": example}) for buffer in (theirs, ours)]
+        with pytest.raises(AssertionError):
+            theirs.add.eval_shape(states[0], {"x": np.zeros(shape, dtype)})
+        with pytest.raises(error, match=message):
+            ours.add.eval_shape(states[1], {"x": np.zeros(shape, dtype)})
+    for buffer, state in zip((theirs, ours), states, strict=True):
+        buffer.add.eval_shape(state, {"x": np.zeros(lead, np.float16)})
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_indices_hold_when_the_serial_numbers_wrap():
     state = jax.tree_util.tree_map_with_path(
         lambda path, x: x - 2 if str(path[-1]) == ".serial" else x, buffer.init(0)
     )
-    state = buffer.add(state, np.arange(4))
+    state = buffer.add(buffer.add(state, np.arange(2)), np.arange(2, 4))
     drawn = buffer.sample(state, KEY)
     assert (drawn.indices % 3 == drawn.experience % 3).all()
     state = buffer.set_priorities(state, drawn.indices, drawn.experience * 2)
@@ -116,13 +116,47 @@ def test_an_axis_of_length_one_is_broadcast_as_in_flashbax():
         assert state.experience[:, 0].tolist() == [[1, 1, 1], [2, 2, 2]]
 
 
-def test_a_short_mixed_sample_is_warned_of():
-    buffer, state = items(1)
-    with pytest.warns(UserWarning, match=r"buffers\[1\] has a share of 6 rows but draws only 4"):
-        fbx.make_mixer([buffer, buffer], 8, [1, 3]).sample([state, state], KEY)
+def test_a_buffer_is_sampled_until_its_share_of_a_mixed_sample_is_full():
+    buffer = fbx.make_item_buffer(100, 1, 2, add_batches=True)
+    states = [buffer.add(buffer.init(0), first + np.arange(100)) for first in (0, 100)]
+    drawn = fbx.make_mixer([buffer, buffer], 16, [1, 15]).sample(states, KEY).experience
+    assert (drawn // 100).tolist() == [0] + [1] * 15
+    assert len(set(drawn.tolist())) > 10  # One sample repeated would have two values.
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Casts that overflow.
+def test_a_dtype_is_accepted_only_if_the_field_holds_all_its_values():
+    names = "bool int4 uint8 int8 int16 uint16 float8_e4m3fn float8_e5m2 float16 bfloat16"
+    buffer, accepted = fbx.make_item_buffer(2**16, 1, 1, add_batches=True), set()
+    for stored in map(jnp.dtype, [*names.split(), "int32", "uint32", "float32"]):
+        state = jax.eval_shape(buffer.init, np.zeros((), stored))
+        for got in map(jnp.dtype, names.split()):
+            bits = np.arange({"bool": 2, "int4": 16}.get(got.name, 256**got.itemsize))
+            values = bits.astype(f"u{got.itemsize}").view(got)
+            try:
+                jax.eval_shape(buffer.add, state, values)
+            except TypeError as error:
+                assert got != stored and f"cannot hold every {got}" in str(error)
+            else:
+                accepted.add((got.name, stored.name))
+                exact = values.astype(np.float64)
+                np.testing.assert_array_equal(exact.astype(stored).astype(np.float64), exact)
+    assert {("bool", "float32"), ("uint8", "int32"), ("bfloat16", "float32")} <= accepted
+
+
+def test_python_and_numpy_numbers_are_taken_as_under_jit():
+    buffer = fbx.make_item_buffer(4, 1, 1)
+    for add in (buffer.add, jax.jit(buffer.add)):
+        assert add(add(buffer.init(0.0), 2), np.float64(0.5)).experience.tolist() == [
+            [2, 0.5, 0, 0]
+        ]
+        for example, value in [(np.uint8(0), 3), (np.float16(0), 1.0), (0.0, np.int32(1))]:
+            with pytest.raises(TypeError, match="cannot hold every"):
+                add(buffer.init(example), value)
 
 
 FLAT = fbx.make_flat_buffer(8, 1, 2, add_sequences=True, add_batch_size=2)
+PAIRS = fbx.make_prioritised_flat_buffer(8, 1, 2)
 
 
 def add_flat(**shapes):
@@ -140,9 +174,11 @@ def add_flat(**shapes):
         (lambda *_: add_flat(a=(2, 2)), r"batch\['b'\] is missing"),
         (lambda b, s: b.add(s, np.float32([0.5])), "int32"),
         (lambda b, s: b.sample(KEY, s), "rng_key|state must be"),
-        (lambda b, s: b.can_sample(s.buffer), "state must be a Prioritised"),
+        (lambda b, s: b.can_sample(s.buffer), "state must be a TrajectoryBufferState"),
         (lambda b, s: b.sample(flashbax.make_item_buffer(4, 1, 1).init(0), KEY), "from_vault"),
-        (lambda b, s: FLAT.sample(s, KEY), r"holds Items\(\).*needs Windows"),
+        (lambda b, s: PAIRS.sample(s, KEY), r"priorities for Items\(\).*draws Windows"),
+        (lambda *_: fbx.make_item_buffer(4, 1, 1).add(FLAT.init(0), 1), "state has 2 streams"),
+        (lambda *_: fbx.utils.get_tree_shape_prefix([np.ones(1), np.ones(2)]), "must share"),
         (lambda b, s: s.replace(current_index=0), "cannot be given current_index.*clear"),
         (lambda b, s: b.set_priorities(s, [0.5], [0]), "indices must be integers"),
         (lambda b, s: b.set_priorities(s, [0, 1], [[1], [2]]), r"priorities must have shape \(2,"),

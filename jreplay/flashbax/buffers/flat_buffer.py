@@ -4,11 +4,14 @@ from jreplay._dropin.makers import make_flat_buffer
 from jreplay._dropin.records import ExperiencePair, TrajectoryBuffer, TransitionSample
 from jreplay._dropin.state import Experience, TrajectoryBufferState
 
+create_flat_buffer = make_flat_buffer
+
 __all__ = [
     "Experience",
     "ExperiencePair",
     "TrajectoryBuffer",
     "TrajectoryBufferState",
     "TransitionSample",
+    "create_flat_buffer",
     "make_flat_buffer",
 ]

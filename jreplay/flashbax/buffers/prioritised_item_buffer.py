@@ -4,10 +4,13 @@ from jreplay._dropin.makers import make_prioritised_item_buffer
 from jreplay._dropin.records import PrioritisedTrajectoryBuffer, PrioritisedTrajectoryBufferSample
 from jreplay._dropin.state import Experience, PrioritisedTrajectoryBufferState
 
+create_prioritised_item_buffer = make_prioritised_item_buffer
+
 __all__ = [
     "Experience",
     "PrioritisedTrajectoryBuffer",
     "PrioritisedTrajectoryBufferSample",
     "PrioritisedTrajectoryBufferState",
+    "create_prioritised_item_buffer",
     "make_prioritised_item_buffer",
 ]

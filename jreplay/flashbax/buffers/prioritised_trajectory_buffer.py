@@ -1,5 +1,6 @@
 """The names that scripts import from `flashbax.buffers.prioritised_trajectory_buffer`."""
 
+from jreplay._dropin.buffer_functions import can_sample
 from jreplay._dropin.makers import make_prioritised_trajectory_buffer
 from jreplay._dropin.records import (
     BufferSample,
@@ -31,5 +32,6 @@ __all__ = [
     "TrajectoryBuffer",
     "TrajectoryBufferSample",
     "TrajectoryBufferState",
+    "can_sample",
     "make_prioritised_trajectory_buffer",
 ]

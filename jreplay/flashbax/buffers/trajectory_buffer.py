@@ -1,5 +1,6 @@
 """The names that scripts import from `flashbax.buffers.trajectory_buffer`."""
 
+from jreplay._dropin.buffer_functions import add, can_sample, init, sample
 from jreplay._dropin.makers import make_trajectory_buffer
 from jreplay._dropin.records import (
     BufferSample,
@@ -16,5 +17,9 @@ __all__ = [
     "TrajectoryBuffer",
     "TrajectoryBufferSample",
     "TrajectoryBufferState",
+    "add",
+    "can_sample",
+    "init",
     "make_trajectory_buffer",
+    "sample",
 ]
