@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) if BLOCK.search(p.read_text())]
 # These are not installed beside the newest JAX.
-OPTIONAL = {"gymnax", "jaxmarl", "flashbax", "minari", "h5py", "gymnasium"}
+OPTIONAL = {"gymnax", "jaxmarl", "flashbax", "minari", "h5py", "gymnasium", "brax"}
 
 
 def shard_map_decorator(**options):
