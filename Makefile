@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
-# This uses the JAX that you installed for your device, and then needs no network.
-DEVICE_PYTHON = $(shell $(PYTHON) -c 'import jax, flax, pytest' 2>/dev/null && echo $(PYTHON))
+# This uses the JAX that you installed for your device, and then needs no network. Only where there
+# is no JAX at all does it set up one, for the CPU.
+DEVICE_PYTHON = $(shell $(PYTHON) -c 'import jax' 2>/dev/null && echo $(PYTHON))
 device-report:
 	$(if $(DEVICE_PYTHON),,$(MAKE) $(VENV)/has-examples $(VENV)/has-test)
 	$(or $(DEVICE_PYTHON),$(BIN)/python) -m benchmarks.device_report

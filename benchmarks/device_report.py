@@ -4,7 +4,9 @@ It needs pytest, and no network. The exit status is 1 if any part fails.
 """
 
 import argparse
+import dataclasses
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -50,7 +52,7 @@ def checks(platform):
     layout = "cpu" if platform == "cpu" else "gpu"  # The tests' name for any accelerator's.
     laws = "follow_the_law or follows_its_law or any_slice or unbiased or deep_tree"
     return {
-        "Memory": (["tests/memory/test_properties.py"], f"test_random_mixes and {layout}"),
+        "Memory": (["tests/memory/test_properties.py"], f"longer_mixes and {layout}"),
         "Checkpoints": (["tests/io/test_checkpoint.py"], f"resumed_run and {layout}"),
         "Sampling laws": (["tests/samplers"], f"({laws}) and {layout}"),
     } | {f"Random programs, {view}": (["tests/device/test_programs.py"], view) for view in VIEWS}
@@ -100,7 +102,8 @@ def parts(platform, effort):
         for mode, flags in modes.items()
         if platform == "gpu"
     }
-    for case in (ITEMS[1], CASES[3], LARGE_CASES[0]):
+    # At its usual capacity, the largest stack and its two rivals would take 7 GB.
+    for case in (ITEMS[1], CASES[3], dataclasses.replace(LARGE_CASES[0], capacity=2**15)):
         alone[f"Cycle: {case}"] = functools.partial(time_cycle, case, effort)
     return together, alone | {f"DQN on CartPole, {SEEDS} seeds under vmap": train_dqn}
 
@@ -110,8 +113,8 @@ def row_of(name, part):
     began = time.perf_counter()
     try:
         has_passed, result = True, part()
-    except (Mismatch, FloatingPointError, jax.errors.JaxRuntimeError) as error:
-        has_passed, result = False, f"**FAILED**: {str(error).splitlines()[0]}"
+    except Exception as error:  # The later parts must still run.
+        has_passed, result = False, f"**FAILED**: {(str(error) or repr(error)).splitlines()[0]}"
     return has_passed, f"| {name} | {result} | {time.perf_counter() - began:.0f} |"
 
 
@@ -121,6 +124,8 @@ def main(arguments=None):
     parser.add_argument("--tiny", action="store_true", help="time small buffers, once")
     parser.add_argument("--out", type=Path, default=Path("runs/device-report.md"))
     args = parser.parse_args(arguments)
+    if not importlib.util.find_spec("pytest"):
+        parser.error('the checks need the extra "test": pip install ".[test]"')
     # This process and the tests' share the device, so none may reserve most of its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     effort = suites.Effort(rounds=1, shrink=256) if args.tiny else suites.Effort(rounds=15)

@@ -141,6 +141,8 @@ def contain_itself(file):
 
 D3RLPY = {"columns": [], "num_episodes": 10**9, "observations_0": [0.0]}
 DEEP = nested(0.0, 65, lambda x: {"x": x})
+CYCLE = {}
+CYCLE.update(x=CYCLE, y=CYCLE)
 STREAMS, BATCH, WINDOW, NESTING = r"streams.* 4,194,304", "16,777,216", "1,048,576", "64 levels"
 # Each row has a call, and a pattern for the message of its ValueError.
 REFUSALS = {
@@ -157,6 +159,8 @@ REFUSALS = {
     "Hindsight": (viewed(jreplay.Hindsight, 10**8), WINDOW),
     "Windows": (viewed(jreplay.Windows, 10**8), WINDOW),
     "Memory, streams": (lambda: jreplay.Memory(10**8, streams=10**7), STREAMS),
+    "init, a cycle": (lambda: jreplay.init(CYCLE, 8), NESTING),
+    "add, a cycle": (lambda: jreplay.add(jreplay.init({"x": 0}, 8), CYCLE), NESTING),
     "Memory, nesting": (lambda: jreplay.Memory(8).add(DEEP), NESTING),
     "Memory, sample": (lambda: small_memory().sample(10**9), BATCH),
     "from_arrays, streams": (lambda: jreplay.from_arrays("unread.npz", streams=10**7), STREAMS),

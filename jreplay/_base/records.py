@@ -52,7 +52,7 @@ class Transition(Node):
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Transitions(n=2, gamma=0.5))
-        >>> buffer = jreplay.add(jreplay.add(buffer, step), step)
+        >>> buffer = jreplay.add(jreplay.add(buffer, step), step.replace(obs=step.next_obs))
         >>> transition = jreplay.sample(buffer, key, 1).data
         >>> print(transition.reward, transition.discount, transition.steps)
         [1.5] [0.25] [2]

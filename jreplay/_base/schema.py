@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -283,12 +284,14 @@ class Schema:
         return self.structure.unflatten(values), lost
 
     def _match_by_key(self, root: str, item: PyTree) -> list[Any]:
+        check_nesting(root, item)
         try:
             return leaves_like(self.tree(), item, root)
         except ValueError:
             raise self._structure_error(root, item) from None
 
     def _structure_error(self, root: str, item: PyTree) -> ValueError:
+        check_nesting(root, item)
         leaves, structure = jax.tree.flatten_with_path(item)
         given = [jax.tree_util.keystr(path) for path, _ in leaves]
         faults = [f"{root}{path} is missing" for path in self.paths if path not in given]
@@ -372,12 +375,17 @@ def field_of(name: str, leaf: Any) -> Field:
 
 def check_nesting(name: str, tree: PyTree) -> None:
     """Refuses a pytree that is absurdly deep, or that holds itself."""
-    try:
-        depth = max((len(path) for path, _ in jax.tree.leaves_with_path(tree)), default=0)
-    except RecursionError:
-        depth = MAX_NESTING + 1
-    if depth > MAX_NESTING:
+    level = [tree]
+    for _ in range(MAX_NESTING + 1):
+        level = list({id(child): child for node in level for child in _children(node)}.values())
+    if level:
         raise ValueError(f"{name} is nested more than {MAX_NESTING} levels deep. Flatten it.")
+
+
+def _children(node: PyTree) -> list[PyTree]:
+    visits = itertools.count()  # The first is that of the node itself.
+    children, structure = jax.tree.flatten(node, is_leaf=lambda _: next(visits) > 0)
+    return [] if jax.tree_util.treedef_is_leaf(structure) else children
 
 
 def fields_of(example: PyTree) -> PyTree:

@@ -27,8 +27,8 @@ def entries(buffer: Buffer, id: ArrayLike | None = None) -> Entries:
     """Returns the id, age and priority of everything that can be drawn.
 
     The shape is fixed, so it runs under `jit`: there is one row for each slot, and `valid` marks
-    the drawable ones. They come in the order of `contents`: stream by stream, oldest first. With
-    `read`, it is how to go through epochs, or to draw by a law of your own.
+    the drawable ones. Row i describes row i of `contents`, and padding comes last in each shard.
+    With `read`, it is how to go through epochs, or to draw by a law of your own.
 
     Args:
         buffer: The buffer.

@@ -106,7 +106,16 @@ class Config:
         if self.peers.axes[0] in versions.axes_of(mesh, AxisType.Explicit):
             # On an explicit mesh, shard_map moves nothing by itself.
             args = each(reshard, splits, args)
-        return versions.shard_map(local, mesh, specs(splits), specs(results))(*args)
+        explicit = versions.axes_of(jax.sharding.get_abstract_mesh(), AxisType.Explicit)
+        if not (others := tuple(axis for axis in explicit if axis not in self.peers.axes)):
+            return versions.shard_map(local, mesh, specs(splits), specs(results))(*args)
+
+        def mapped(*args: Any) -> Any:
+            partly_automatic = jax.sharding.get_abstract_mesh()
+            return versions.shard_map(local, partly_automatic, specs(splits), specs(results))(*args)
+
+        # A `vmap` over seeds may be split along the other axes of the mesh that is set.
+        return jax.sharding.auto_axes(mapped, axes=others, out_sharding=specs(results))(*args)
 
 
 SHARD = "shard"

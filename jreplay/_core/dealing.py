@@ -1,7 +1,9 @@
 """Plans, on the host, how a buffer's items or episodes are dealt to another number of streams."""
 
 import collections
+import functools
 import heapq
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from jreplay._stores.tape import FIRST, STEP, Extent, TapeCensus
 
 _MOST_WASTE = 0.05
-"""The share of the data that may be left out because the room that remains cannot take it."""
+"""Old steps are left out only if the buffer is full but for this share, as they would soon go."""
 
 
 class Deal(NamedTuple):
@@ -65,21 +67,14 @@ class _Episode(NamedTuple):
 def deal_episodes(
     census: TapeCensus, extent: Extent, shows_starts: bool, streams: int, slots: int
 ) -> Deal:
-    """Keeps the newest steps that fit, or refuses to leave out many while there is room."""
+    """Keeps the newest steps that fit, or refuses to leave out any while there is room."""
     episodes, entry = _episodes(census, extent.stride, shows_starts)
-    most_waste = _MOST_WASTE * _slots_of(episodes)
-    hands, waste = _hands(episodes, extent, streams, slots)
-    if waste > most_waste:
-        fewer, still = slots, waste
-        while still > most_waste:
-            fewer = min(fewer - 1 - still // streams, max(map(_slots_of, hands)))
-            hands, still = _hands(episodes, extent, streams, fewer)
-        fewer = max(fewer, extent.back + extent.ahead + 1)
+    plan = functools.partial(_plan, episodes, extent, streams)
+    hands, left_out, is_wasteful = plan(slots)
+    if is_wasteful:
         raise ValueError(
-            f"resize would leave out about {waste:,} steps although there is room. They belong to "
-            "episodes whose beginning is overwritten, and this view can keep only one of those in "
-            "a stream. Use more streams or, to go on without them, resize to "
-            f"capacity={fewer * streams} with these streams first."
+            f"resize would leave out about {left_out:,} steps, though the capacity has room for "
+            f"more. {_way_on(plan, streams, slots, _slots_of(episodes), extent)}"
         )
 
     steps = max(sum(x.blanks + x.stop - x.start for x in hand) for hand in hands)
@@ -98,13 +93,33 @@ def deal_episodes(
     return Deal(source, offset, mask, ends, entry, np.array([_slots_of(hand) for hand in hands]))
 
 
-def _hands(
-    episodes: list[_Episode], extent: Extent, streams: int, slots: int
-) -> tuple[list[list[_Episode]], int]:
-    """Gives each episode, newest first, to the emptiest stream, and splits one that is too long.
+class _Plan(NamedTuple):
+    hands: list[list[_Episode]]
+    left_out: int
+    """The slots of the episodes, and parts of them, that found no place."""
+    is_wasteful: bool
 
-    Also returns the slots of what is left out, as far as there is room for them.
-    """
+
+def _way_on(
+    plan: Callable[[int], _Plan], streams: int, slots: int, held: int, extent: Extent
+) -> str:
+    """Names a capacity that keeps everything or, if there is none, one that is filled."""
+    if not plan(held).left_out:
+        while plan(slots).left_out:
+            slots += -(-slots // 8)
+        return f"Each split of an episode takes slots. With capacity={slots * streams}, all fit."
+    while (tried := plan(slots)).is_wasteful:
+        longest = max(map(_slots_of, tried.hands))
+        slots = longest if longest < slots else slots - max(slots // 32, 1)
+    return (
+        "They belong to episodes whose beginning is overwritten, and under this view a stream can "
+        "hold only one of those. Use more streams or, to go on without them, first resize to "
+        f"these streams with capacity={max(slots, extent.back + extent.ahead + 1) * streams}."
+    )
+
+
+def _plan(episodes: list[_Episode], extent: Extent, streams: int, slots: int) -> _Plan:
+    """Gives each episode, newest first, to the emptiest stream, and splits one that is too long."""
     room = [(-slots, stream) for stream in range(streams)]
     hands: list[list[_Episode]] = [[] for _ in range(streams)]
     waiting, left_out = collections.deque(episodes), 0
@@ -122,9 +137,14 @@ def _hands(
             heapq.heappop(room)
         else:
             heapq.heapreplace(room, (negated + episode.slots, stream))
-    window = extent.back + max(extent.ahead, extent.stride)
-    usable = sum(max(slots - _slots_of(hand) - window, 0) for hand in hands)
-    return hands, min(left_out + _slots_of(list(waiting)), usable)
+    left_out += _slots_of(list(waiting))
+    capacity, held = streams * slots, _slots_of(episodes)
+    if capacity >= held:
+        waste = capacity - (held - left_out)
+    else:  # The user means to drop steps, so only room that could take a window counts.
+        window = extent.back + max(extent.ahead, extent.stride)
+        waste = sum(max(slots - _slots_of(hand) - window, 0) for hand in hands)
+    return _Plan(hands, left_out, left_out > 0 and waste > _MOST_WASTE * capacity)
 
 
 def _split(episode: _Episode, slots: int, extent: Extent) -> list[_Episode]:

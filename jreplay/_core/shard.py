@@ -219,7 +219,7 @@ class Shard(Saved):
         """Describes this shard's positions, or these ids on whichever shard they are."""
         if id is not None:
             return self.peers.merge(self._entries_at(self._position_of(id)))
-        position = self.store.oldest_first().reshape(-1)
+        position = self.store.listed_positions()
         return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
 
     def _entries_at(self, position: jax.Array) -> Entries:
@@ -240,7 +240,7 @@ class Shard(Saved):
         mass = self.sampler._masses(self.index, ring, self.priority)
         mass = jnp.where(ring.is_ready(iota(ring.positions)), mass, 0)
         chance = mass / jnp.where(mass.sum() > 0, mass.sum(), 1) / self.peers.count
-        position = self.store.oldest_first().reshape(-1)
+        position = self.store.listed_positions()
         return jnp.where(position == NOWHERE, 0, take(chance, position))
 
     def _first_prefix(self) -> jax.Array:

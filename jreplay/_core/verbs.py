@@ -145,6 +145,8 @@ def _local_items(
     """Returns items and their mask, `[T, streams]`, and which of them do not fit, if any may."""
     lead, pairs = (steps, config.local_streams), zip(config.schema.fields, leaves, strict=True)
     items, lost = config.schema.cast([leaf.reshape(lead + field.shape) for field, leaf in pairs], 2)
+    if mask is not None and (is_unclear := FLAG.misfits(mask.reshape(lead))) is not None:
+        lost = is_unclear if lost is None else lost | is_unclear
     mask = _local_mask(mask, lead)
     return items, mask, None if lost is None else lost & mask
 

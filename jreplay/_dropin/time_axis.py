@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jreplay._base import checks
+from jreplay._base.meshes import split_by_compiler
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Field, Schema, Shape, field_of
 from jreplay._core import verbs
@@ -80,7 +81,7 @@ def _add_to_arrays(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
 
     def written(path: str, field: Field, array: Any, leaf: Any) -> jax.Array:
         leaf = jnp.asarray(field.check("batch" + path, leaf), field.dtype)
-        return jnp.asarray(array).at[:, time].set(leaf.swapaxes(0, 1))
+        return jnp.asarray(array).at[:, time].set(leaf.swapaxes(0, 1), unique_indices=True)
 
     arrays = map(written, schema.paths, schema.fields, jax.tree.leaves(state.experience), leaves)
     return state.replace(
@@ -103,6 +104,10 @@ def draw(state: Any, key: jax.Array, size: int, length: int, period: int) -> PyT
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _draw(state: Any, key: jax.Array, size: int, length: int, period: int) -> PyTree:
+    return split_by_compiler(functools.partial(_windows, size, length, period))(state, key)
+
+
+def _windows(size: int, length: int, period: int, state: Any, key: jax.Array) -> PyTree:
     rows, held = extent(state)[1], steps_held(state)
     next_row = marks(state.buffer).next_row if isinstance(state, State) else state.current_index
     windows = jnp.maximum((held - length) // period + 1, 0)

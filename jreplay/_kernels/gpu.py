@@ -10,6 +10,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jreplay._base.pytree import PyTree
+from jreplay._compat import versions
+from jreplay._kernels.indexing import count
 from jreplay._kernels.platforms import by_platform
 
 
@@ -45,7 +47,10 @@ def largest_and_counts(start: jax.Array, values: jax.Array, *flags: jax.Array) -
     It is one kernel, because `start`, which is at least 0, begins the reduction.
     """
     rows = [values, *(flag.astype(jnp.int32) for flag in flags)]
-    return _reduce_from(*lax.stop_gradient((start, rows)))
+    start, rows = lax.stop_gradient((start, rows))
+    if versions.varying_axes(start) is None:  # That `shard_map` refuses a `custom_vmap`.
+        return [jnp.maximum(start, jnp.max(rows[0])), *map(count, rows[1:])]
+    return _reduce_from(start, rows)
 
 
 @custom_vmap

@@ -1,19 +1,17 @@
 """The DQN learner's state: making it, and reading its network."""
 
-import functools
-from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
-from jreplay._base.meshes import on_one_mesh
+from jreplay._base.meshes import on_one_mesh, split_by_compiler
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
-from jreplay._learning.constants import fingerprint
 from jreplay._learning.heads import LOSSES, Categorical, Head, Quantiles, Scalar
 from jreplay._learning.model import Model, widened
 from jreplay._learning.networks import Blueprint
@@ -57,11 +55,6 @@ class Learner(Node):
     @property
     def _model(self) -> Model:
         return Model(self._blueprint, self._head or Scalar(self._loss), self._mixer)
-
-    def _constants(self) -> Hashable:
-        """Stands for the Python values that a compiled step of learning holds."""
-        modules = (blueprint.definition for blueprint in self._model.blueprints.values())
-        return fingerprint(self._optimizer.update, *modules)
 
     def __repr__(self) -> str:
         number = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
@@ -229,13 +222,16 @@ def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> 
     """
     check_learner(learner)
     key = None if key is None else checks.random_key("key", key)
-    return _q_values(learner, obs, key, fingerprint(learner._blueprint.definition))
+    return _q_values(learner, obs, key)
 
 
-@functools.partial(jax.jit, static_argnames="constants")
-def _q_values(
-    learner: Learner, obs: PyTree, key: jax.Array | None, constants: Hashable
-) -> jax.Array:
+@jax.jit
+def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+    rows = jax.typeof(jax.tree.leaves(obs)[0]).sharding.spec
+    return split_by_compiler(_mean_output, PartitionSpec(*tuple(rows)[:1]))(learner, obs, key)
+
+
+def _mean_output(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
     model = learner._model
     online = model.online(learner.params, learner._others)
     output, _ = model.output(online, obs, key, updates=learner.updates)

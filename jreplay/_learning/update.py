@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -94,15 +94,14 @@ def update(
     if transform_args and transform is None:
         raise ValueError("transform_args are the arguments of transform. Pass that too.")
     key = checks.random_key("key", key)
-    constants = learner._constants()
     if transform is None:
-        return _update(learner, buffer, key, overrides, min_size, batch_size, constants)
+        return _update(learner, buffer, key, overrides, min_size, batch_size)
     # The transform runs between two compiled halves. Inside one, it would keep its first values.
     batch = _sample(buffer, key, overrides, batch_size)
     data = _checked(transform(batch.data, *jax.tree.map(jnp.array, transform_args)))
     # JAX may read a NumPy array in place and later, by when its owner may have changed it.
     data = jax.block_until_ready(jax.tree.map(_as_argument, data))
-    return _update_from(learner, buffer, key, min_size, batch.replace(data=data), constants)
+    return _update_from(learner, buffer, key, min_size, batch.replace(data=data))
 
 
 @jax.tree_util.register_static
@@ -142,7 +141,7 @@ def _sample(buffer: Buffer, key: jax.Array, overrides: dict[str, Any], batch_siz
     return verbs.sample(buffer, key, batch_size, **overrides)
 
 
-@functools.partial(jax.jit, static_argnames=("batch_size", "constants"))
+@functools.partial(jax.jit, static_argnames="batch_size")
 def _update(
     learner: Learner,
     buffer: Buffer,
@@ -150,21 +149,19 @@ def _update(
     overrides: dict[str, Any],
     min_size: jax.Array,
     batch_size: int,
-    constants: Hashable,
 ) -> tuple[Learner, Buffer, Metrics]:
     batch = verbs.sample(buffer, key, batch_size, **overrides)
     batch = batch.replace(data=_checked(batch.data))
-    return _update_from(learner, buffer, key, min_size, batch, constants)
+    return _update_from(learner, buffer, key, min_size, batch)
 
 
-@functools.partial(jax.jit, static_argnames="constants", inline=True)
+@functools.partial(jax.jit, inline=True)
 def _update_from(
     learner: Learner,
     buffer: Buffer,
     key: jax.Array,
     min_size: jax.Array,
     batch: Batch,
-    constants: Hashable,
 ) -> tuple[Learner, Buffer, Metrics]:
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
     learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
@@ -211,20 +208,18 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
             "Give the buffer view=jreplay.Transitions(), or pass "
             "batch.replace(data=jreplay.Transition(...))."
         )
-    if jnp.ndim(batch.valid) > 1:
+    if np.ndim(batch.valid) > 1:
         raise ValueError(
-            f"batch is a stack of batches with leading shape {jnp.shape(batch.valid)}, and "
+            f"batch is a stack of batches with leading shape {np.shape(batch.valid)}, and "
             "dqn.learn takes one. Go through them with jax.lax.scan."
         )
     # The ids may be of any kind, and the extras need not travel to the device.
     batch = batch.replace(id=None, data=batch.data.replace(extras=None))
-    return _learn(learner, batch, checks.random_key("key", key), learner._constants())
+    return _learn(learner, batch, checks.random_key("key", key))
 
 
-@functools.partial(jax.jit, static_argnames="constants")
-def _learn(
-    learner: Learner, batch: Batch, key: jax.Array, constants: Hashable
-) -> tuple[Learner, jax.Array, Metrics]:
+@jax.jit
+def _learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (learner, batch.valid))
     return split_by_compiler(_learn_from_all_rows, (*specs, PartitionSpec()))(learner, batch, key)
 

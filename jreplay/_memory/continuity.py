@@ -31,8 +31,7 @@ class Joins:
 
     def resume(self, newest_obs: Any, is_open: np.ndarray) -> None:
         """Goes on from what the buffer holds."""
-        plain = (x if is_plain(x.dtype) else to_plain(x) for x in jax.tree.leaves(newest_obs))
-        self._newest, self._is_open = [leaf.tobytes() for leaf in plain], is_open.tobytes()
+        self._newest, self._is_open = _as_bytes(jax.tree.leaves(newest_obs)), is_open.tobytes()
         self.is_known = True
 
     def truncate(self, mask: np.ndarray) -> None:
@@ -55,11 +54,21 @@ class Joins:
                 (~flags.ends(self._streams)).tobytes() if flags.has_ends() else flags.mask
             )
             return flags
-        breaks = self._find_breaks(obs, next_obs, flags).tobytes()
+        meets_open, jumps, self._newest, self._is_open = self._compare(obs, next_obs, flags)
+        breaks = (meets_open & jumps).tobytes()
         self.breaks += breaks.count(1)
         return flags._replace(breaks=breaks)
 
-    def _find_breaks(self, obs: list[bytes], next_obs: list[bytes], flags: Flags) -> np.ndarray:
+    def joined(self, leaves: Sequence[Any], flags: Flags) -> np.ndarray:
+        """Flags the steps `[T, streams]` that would continue an episode. Nothing changes."""
+        sides = (_as_bytes([leaves[i] for i in side]) for side in (self._obs, self._next_obs))
+        meets_open, jumps, _, _ = self._compare(next(sides), next(sides), flags)
+        return meets_open & ~jumps
+
+    def _compare(
+        self, obs: list[bytes], next_obs: list[bytes], flags: Flags
+    ) -> tuple[np.ndarray, np.ndarray, list[bytes], bytes]:
+        """Flags the steps that meet an open episode, and those that jump. Then the new state."""
         taken, stream = flags.taken(self._streams), np.arange(self._streams)
         latest = latest_steps(taken)
         is_open = np.vstack([np.frombuffer(self._is_open, np.bool_), ~flags.ends(self._streams)])
@@ -76,8 +85,11 @@ class Joins:
                 pair = pair[0].astype(dtype, copy=False), pair[1].astype(dtype, copy=False)
             jumps |= differs(*pair, leading=2)
             newest.append(known[-1].tobytes())
-        self._newest, self._is_open = newest, is_open[-1].tobytes()
-        return jumps & taken & is_open[:-1]
+        return taken & is_open[:-1], jumps, newest, is_open[-1].tobytes()
+
+
+def _as_bytes(leaves: list[Any]) -> list[bytes]:
+    return [(leaf if is_plain(leaf.dtype) else to_plain(leaf)).tobytes() for leaf in leaves]
 
 
 def latest_steps(taken: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import numbers
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -147,7 +148,9 @@ class Limiter:
 
     def _check_hope(self, method: str) -> None:
         """Any thread that does not wait here too may yet end the wait."""
-        if not any(x.is_alive() for x in set(threading.enumerate()) - self._blocked[method]):
+        # `threading` lists only the threads that it made, and a main one that has run to its end.
+        idle = self._blocked[method] | {x for x in threading.enumerate() if not x.is_alive()}
+        if sys._current_frames().keys() <= {x.ident for x in idle}:
             raise RuntimeError(
                 f"{method} would wait for ever: {self._counts()}, and no other thread is left to "
                 f"call {_OTHER[method]}. In one thread, leave out samples_per_insert and set the "

@@ -70,23 +70,40 @@ class OffloadedState(State):
         taken = np.ones(lead, bool) if mask is None else mask
         with Deferred():
             self._sweep_if_due()
-            newest = {}
+            newest, given, rounded = {}, list(leaves), {}
             for leaf, pool in offload.pool_of.items():
                 if (later := offload.next_of.get(leaf)) is not None:
-                    leaves[leaf], leaves[later], newest[pool] = self._stow_once(
+                    leaves[leaf], leaves[later], rounded[leaf], newest[pool] = self._stow_once(
                         pool, leaves[leaf], leaves[later], taken
                     )
                 elif leaf not in offload.next_of.values():
                     leaves[leaf] = offload.stow(pool, leaves[leaf], taken)
+            if any(flags.any() for flags in rounded.values()):
+                begins = ~self._joined(leaves, taken)  # Such an obs must stay exactly as it is.
+                for leaf, flags in rounded.items():
+                    own = offload.stow(offload.pool_of[leaf], given[leaf], flags & begins)
+                    leaves[leaf] = np.where(flags & begins, own, leaves[leaf])
             items = offload.kept.structure.unflatten(leaves)
             count = super().write(items, mask, priority, timed=timed, grows=grows)
             self._newest = newest
             return count
 
+    def _joined(self, leaves: list[Any], mask: np.ndarray) -> np.ndarray:
+        stage = self.stage
+        assert stage.joins is not None
+        stage.count()
+        if not stage.joins.is_known:
+            self._resume_joins(stage.joins)
+        return stage.joins.joined(leaves, stage.packer.flags(1, leaves, mask)).reshape(mask.shape)
+
     def _stow_once(
         self, pool: int, obs: np.ndarray, next_obs: np.ndarray, mask: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Newest]:
-        """Returns the numbers of both. An `obs` that repeats the last `next_obs` gets its row."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Newest]:
+        """Returns the numbers of both. An `obs` that repeats the last `next_obs` gets its row.
+
+        The buffer can compare only these numbers, so one that differs by rounding gets it too.
+        The third result flags those.
+        """
         rows, before, stream = (
             self.offload.pools[pool],
             self._newest[pool],
@@ -102,12 +119,19 @@ class OffloadedState(State):
         known = np.concatenate([before.rows[None], next_obs])[latest, stream]
         numbers = np.concatenate([before.numbers[None], later])[latest, stream]
         repeats = (obs == known[:-1]).all(axis=-1)
-        if self.stage.joins and not repeats.all():  # The buffer can compare only row numbers.
+        rounded = np.zeros_like(taken)
+        if self.stage.joins and not repeats.all():
             given, expected = (self.offload.as_values(pool, x) for x in (obs, known[:-1]))
-            repeats |= ~differs(given, expected, leading=2)
+            rounded = taken & ~repeats & ~differs(given, expected, leading=2)
+            repeats |= rounded
         own = np.where(repeats, numbers[:-1], rows.add(obs, taken & ~repeats))
         newest = Newest(known[-1].copy(), numbers[-1].copy())
-        return own.reshape(mask.shape), later.reshape(mask.shape), newest
+        return (
+            own.reshape(mask.shape),
+            later.reshape(mask.shape),
+            rounded.reshape(mask.shape),
+            newest,
+        )
 
     def _sweep_if_due(self) -> None:
         most = max(self.stage.config.capacity // _SWEEPS_PER_LAP, _LEAST_BETWEEN_SWEEPS)

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 _MEMORIES: weakref.WeakSet[Any] = weakref.WeakSet()
 _UNSEEDED = {False: itertools.count(), True: itertools.count()}
+_FORKS = [0]
+"""How often each ancestor of this process had forked, and last how often this one has."""
 _FIX = (
     "Use threads, or send the steps to the memory's process through a queue. For a copy of its "
     "own, let the other process use Memory.load or pickle.loads."
@@ -21,7 +23,7 @@ def next_key(*, is_sharded: bool) -> int:
 
     All hosts of a sharded memory need the same key, whatever else each of them has made.
     """
-    process = "" if is_sharded else multiprocessing.current_process().name
+    process = "" if is_sharded else f"{multiprocessing.current_process().name} {_FORKS}"
     name = f"{process} {next(_UNSEEDED[is_sharded])}"
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
 
@@ -50,10 +52,15 @@ class _Inherited:
         pass
 
 
+def _count_fork() -> None:
+    _FORKS[-1] += 1
+
+
 def _disown() -> None:
+    _FORKS.append(0)
     for memory in _MEMORIES:
         memory._lock = _Inherited()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(before=_count_fork, after_in_child=_disown)

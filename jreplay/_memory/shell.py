@@ -99,6 +99,7 @@ class Memory:
     _storage: Storage | None = None
     _limiter: Limiter | None = None
     _is_closed = False
+    _is_seeded = True
 
     def __init__(
         self,
@@ -127,7 +128,7 @@ class Memory:
             "sharding": sharding,
         }
         self._device = placement.check_device(device)
-        self._key = _first_key(seed, is_sharded=sharding is not None)
+        self._seed(seed, is_sharded=sharding is not None)
         self._lock = threading.RLock()  # A signal handler may call while its thread holds this.
         processes.keep_here(self)
         self._state: State | None = None
@@ -157,6 +158,13 @@ class Memory:
         memory._set_limit(limit)
         return memory
 
+    def _seed(self, seed: Any, *, is_sharded: bool) -> None:
+        self._is_seeded = seed is not None
+        if self._is_seeded:
+            self._key = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
+        else:
+            self._key = processes.next_key(is_sharded=is_sharded)
+
     def _set_limit(self, limit: RateLimit | None) -> None:
         if limit is not None:
             self._limiter = Limiter(limit, self._lock)
@@ -171,7 +179,7 @@ class Memory:
         if device is not None and config.mesh is not None:
             raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
         memory = cls(None, seed=0, device=device, streams=config.streams)
-        memory._key = _first_key(seed, is_sharded=config.mesh is not None)
+        memory._seed(seed, is_sharded=config.mesh is not None)
         memory._capacity = config.capacity
         return memory
 
@@ -298,14 +306,17 @@ class Memory:
                     self._limiter.count(drawn=batch.valid.size)
                 return batch
 
-    def _draw(self, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None) -> Batch:
+    def _draw(
+        self, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None, *, place: int = 0
+    ) -> Batch:
+        """Memories with one key draw apart in different `place`s of a mixed batch."""
         if (state := self._state) is not None:
             shape, beta, overrides = verbs.check_sample(
                 state.stage.config, state.view, batch_size, beta, n, gamma
             )
             if not state.stage.tally.is_empty():
                 key = _next(self._key)
-                batch, self._key = state.draw(shape, key, beta, overrides), key
+                batch, self._key = state.draw(shape, key ^ place << 16, beta, overrides), key
                 return self._deliver(batch)
         self._check_open()  # A signal handler may have closed it.
         raise ValueError(
@@ -357,7 +368,8 @@ class Memory:
             sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
             try:
                 drawn = {
-                    i: memories[i]._draw(n, beta) for i, n in mixing.batch_sizes(sizes, batches)
+                    i: memories[i]._draw(n, beta, place=i)
+                    for i, n in mixing.batch_sizes(sizes, batches)
                 }
                 batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
             except Exception:
@@ -534,6 +546,9 @@ class Memory:
             self._state = buffer and state_from(buffer, device, self._storage)
         else:
             self._state = buffer and self._state_for(buffer, None)
+        if not self._is_seeded and not (self._state and self._state.stage.tally.used().any()):
+            # It is a template, as for one memory for each agent.
+            self._seed(None, is_sharded=self._options["sharding"] is not None)
         self._set_limit(limit)
 
     def __len__(self) -> int:
@@ -700,12 +715,6 @@ def _is_sharded(buffer: Any) -> bool:
 def _refuse_load(*_: Any, **__: Any) -> Any:
     """Hides the class method on an instance, where it would seem to load in place."""
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
-
-
-def _first_key(seed: Any, *, is_sharded: bool) -> int:
-    if seed is None:
-        return processes.next_key(is_sharded=is_sharded)
-    return checks.whole_number("seed", seed, least=0, most=2**32 - 1)
 
 
 def _next(key: int) -> int:

@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
+from jreplay._kernels import NOWHERE, put_distinct, running_sum
 from jreplay._stores.ring import Ring
 from jreplay._stores.saved import Saved, nested
 
@@ -85,9 +87,16 @@ class Store(Saved):
         """Flags `[streams, K]` for slots `[K]`. The rest may hold what was cleared or popped."""
         raise NotImplementedError
 
-    def oldest_first(self) -> jax.Array:
-        """The positions `[streams, slots]` in the order of `listing`. Some hold no entry."""
-        return self.ring.band(0, self.ring.slots)[1].T
+    def oldest_first(self) -> tuple[jax.Array, jax.Array]:
+        """Each slot's entry, and whether it holds an item: `[streams, slots]`, oldest first."""
+        offset, position = self.ring.band(0, self.ring.slots)
+        return position.T, (offset < self.ring.held[None]).T
+
+    def listed_positions(self) -> jax.Array:
+        """The position of the entry of each item of `listing`, padded with `NOWHERE`."""
+        position, is_listed = (x.reshape(-1) for x in self.oldest_first())
+        rank = jnp.where(is_listed, running_sum(is_listed) - 1, NOWHERE)
+        return put_distinct(jnp.full_like(position, NOWHERE), rank, position)
 
     def space(self) -> jax.Array:
         """The unused slots of each stream."""

@@ -171,6 +171,14 @@ class Tape(Store):
     def in_use(self, slot: jax.Array) -> jax.Array:
         return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
 
+    def oldest_first(self) -> tuple[jax.Array, jax.Array]:
+        ring, marks = self.ring, self.census().marks
+        offset, position = ring.band(0, ring.slots)
+        row = (iota(ring.streams) * ring.slots + self.stored - 1)[None] - self._age(position)
+        row = jnp.where(offset < ring.held[None], row, NOWHERE)
+        by_row = put_distinct(jnp.full_like(position, NOWHERE).reshape(-1), row, position)
+        return by_row.reshape(marks.shape), has(marks, STEP)
+
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored
 

@@ -146,12 +146,13 @@ class Trajectories(Store):
     def in_use(self, slot: jax.Array) -> jax.Array:
         return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
 
-    def oldest_first(self) -> jax.Array:
-        """Each window stands where its first item does."""
-        behind = self.stored[None] - 1 - self.since_entry[None] - iota(self.ring.slots)[:, None]
-        age, stride = lax.div(behind, jnp.int32(self.stride)), self.stride
-        is_entry = (behind >= 0) & (age * stride == behind)
-        return jnp.where(is_entry, self.ring.at(self.ring.held[None] - 1 - age), NOWHERE).T
+    def oldest_first(self) -> tuple[jax.Array, jax.Array]:
+        newer = self.stored[None] - 1 - iota(self.ring.slots)[:, None]
+        before_newest_entry = newer - self.since_entry[None]
+        age = lax.div(before_newest_entry, jnp.int32(self.stride))
+        is_entry = (before_newest_entry >= 0) & (age * self.stride == before_newest_entry)
+        position = jnp.where(is_entry, self.ring.at(self.ring.held[None] - 1 - age), NOWHERE)
+        return position.T, (newer >= 0).T
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored

@@ -1,14 +1,14 @@
 """What the verbs ask of a view, and what the views of episodes share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks
 from jreplay._base.matching import leaves_like
-from jreplay._base.pytree import PyTree, Setting, static
+from jreplay._base.pytree import PyTree, Setting
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, Shape
 from jreplay._kernels import Layout, count
@@ -95,7 +95,8 @@ class View(Setting):
 class EpisodeView(View):
     """A view of `Step`s on a `Tape`."""
 
-    check_joins: bool = static(default=True)
+    if TYPE_CHECKING:  # Each view declares it, so that it comes last among its arguments.
+        check_joins: bool = True
 
     _slots_per_step: ClassVar[int] = 2
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jreplay._base import random_bits
-from jreplay._base.pytree import optional
+from jreplay._base.pytree import optional, static
 from jreplay._base.records import HindsightTransition
 from jreplay._stores.base import Store
 from jreplay._stores.tape import Extent, Tape
@@ -42,6 +42,7 @@ class Hindsight(EpisodeView):
     horizon: int = dataclasses.field(kw_only=False, metadata={"static": True})
     gamma: ArrayLike = 0.99
     future_discount: ArrayLike | None = optional(default=None)
+    check_joins: bool = static(default=True)
 
     _reads_at_random: ClassVar[bool] = True
 

@@ -44,7 +44,7 @@ class Sequences(EpisodeView):
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
-        >>> buffer = jreplay.add(jreplay.add(buffer, step), step)
+        >>> buffer = jreplay.add(jreplay.add(buffer, step), step.replace(obs=step.next_obs))
         >>> window = jreplay.sample(buffer, key, 1).data
         >>> print(window.mask, window.first)
         [[False  True  True]] [[False  True False]]
@@ -57,6 +57,7 @@ class Sequences(EpisodeView):
     stack: int | None = static(default=None)
     time_major: bool = static(default=False)
     pad: str = static(default="zero")
+    check_joins: bool = static(default=True)
 
     def _checked(self) -> Self:
         return (

@@ -45,6 +45,7 @@ class Transitions(EpisodeView):
     gamma: ArrayLike = 0.99
     stack: int | None = static(default=None)
     pad: str = static(default="zero")
+    check_joins: bool = static(default=True)
 
     def _checked(self) -> Self:
         if checks.is_traced(self.n):
@@ -132,8 +133,9 @@ def read_transition(
 
 
 def _discounted_sum(rewards: jax.Array, powers: jax.Array) -> jax.Array:
-    """Sums `[B, n, ...]` over n. Floats keep their dtype; integers become float32."""
-    result = rewards.dtype if jnp.issubdtype(rewards.dtype, jnp.inexact) else jnp.dtype("float32")
+    """Sums `[B, n, ...]` over n. Integers, and floats that might overflow, become float32."""
+    has_range = jnp.issubdtype(rewards.dtype, jnp.inexact) and jnp.finfo(rewards.dtype).maxexp > 100
+    result = rewards.dtype if has_range else jnp.dtype("float32")
     working = result if result.itemsize >= 4 else jnp.float32
     weights = powers.astype(working).reshape(1, -1, *(1,) * (rewards.ndim - 2))
     return jnp.sum(rewards.astype(working) * weights, axis=1).astype(result)

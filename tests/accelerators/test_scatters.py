@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jreplay
+import jreplay.flashbax as fbx
 from benchmarks import devices
 from jreplay._kernels import platforms
 from tests.helpers.setups import constant_steps
@@ -62,3 +63,13 @@ def test_no_byte_is_written_by_compare_and_swap(name, tmp_path):
         jax.config.update("jax_enable_compilation_cache", True)
     code = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
     assert "st.global" in code and ".cas." not in code
+
+
+@pytest.mark.filterwarnings("ignore:::flashbax")
+def test_the_drop_in_writes_whole_rows_of_flashbax_s_own_state():
+    flashbax = pytest.importorskip("flashbax.buffers.trajectory_buffer")
+    state = jax.eval_shape(lambda: flashbax.init(np.zeros(FRAME, np.uint8), STREAMS, 2**16))
+    args = devices.placed((state, np.zeros((STREAMS, 2, *FRAME), np.uint8)), "gpu")
+    lowered = jax.jit(fbx.trajectory_buffer.add, donate_argnums=0).lower(*args)
+    text = lowered.compile(devices.OPTIONS["gpu"] | {"xla_gpu_deterministic_ops": True}).as_text()
+    assert "unique_indices=true" in text and " sort(" not in text

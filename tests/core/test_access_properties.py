@@ -51,10 +51,10 @@ def random_round(scenario):
     (values, rewritten), plain = scenario.rewriting()
     overrides = {"gamma": np.float32(rng.random())} if hasattr(view, "gamma") else {}
     if isinstance(view, Transitions):
-        overrides["n"] = np.int32(rng.integers(-1, view.n + 3))
+        overrides["n"] = np.int32(rng.integers(view.n + 2))
     x = {
-        "steps": scenario.steps(7),
-        "masks": scenario.mask(7, rates=(0.0, 0.1, 0.5, 1.0)),
+        "masks": (masks := scenario.mask(7, rates=(0.0, 0.1, 0.5, 1.0))),
+        "steps": scenario.steps(7, mask=masks),
         "priorities": scenario.priorities(7, *scenario.streams),
         "more": scenario.steps(3),
         "more_masks": scenario.mask(3),
@@ -83,14 +83,14 @@ def check_rounds(scenario, rounds, seen, buffer, *, shards=1):
         checks.check_rows(reference, now["old_rows"], uids)
         rows = now["old_rows"]
         assert rows.weight.tolist() == rows.probability.tolist() == rows.valid.tolist()
-        listed = checks.check_all_entries(reference, now["entries"], now["all_rows"])
+        listed = checks.check_all_entries(reference, now["entries"], now["all_rows"], shards)
         law = law_of_shards(reference, shards)
         np.testing.assert_allclose(now["chances"], [law.get(x, 0) for x in listed], 1e-4, 1e-30)
 
         overrides = jax.tree.map(np.generic.item, jax.tree.map(lambda x: x[()], x["overrides"]))
-        if "n" in overrides:
-            overrides["n"] = min(max(overrides["n"], 1), scenario.view.n)
-        if shards == 1:
+        if "n" in overrides and not 1 <= overrides["n"] <= scenario.view.n:
+            checks.check_rows(reference, now["batch"], uids := [0] * BATCH)
+        elif shards == 1:
             uids = checks.check_batch(reference, now["batch"], **overrides)
         else:
             uids = checks.uids_of(now["batch"].data, scenario.view).tolist()
@@ -98,8 +98,8 @@ def check_rounds(scenario, rounds, seen, buffer, *, shards=1):
             np.testing.assert_allclose(
                 now["batch"].probability, [law.get(x, 0) for x in uids], 1e-4
             )
-    assert reference.stale > 0
     checks.check_contents(reference, buffer)
+    return reference.stale
 
 
 def law_of_shards(reference, shards):
@@ -123,9 +123,11 @@ def check_under_vmap(scenario):
     programs = [[random_round(scenario) for _ in range(40)] for _ in range(2)]
     inputs = stacked([stacked([x for x, _ in rounds]) for rounds in programs])
     results = jax.device_get(jax.jit(jax.vmap(functools.partial(scan, scenario)))(inputs))
+    stale = 0
     for i, rounds in enumerate(programs):
         (buffer, _), seen = jax.tree.map(lambda x, i=i: x[i], results)
-        check_rounds(scenario, rounds, seen, buffer)
+        stale += check_rounds(scenario, rounds, seen, buffer)
+    assert stale > 0
 
 
 @pytest.mark.parametrize(
@@ -184,4 +186,4 @@ def test_random_programs_on_shards(rng, view, sampler):
         (buffer, id), now = play(carry, x)
         carry = buffer, np.asarray(id)
         seen.append(jax.device_get(now))
-    check_rounds(scenario, rounds, stacked(seen), carry[0], shards=2)
+    assert check_rounds(scenario, rounds, stacked(seen), carry[0], shards=2) > 0

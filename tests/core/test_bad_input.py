@@ -114,18 +114,19 @@ def test_other_integers_that_do_not_fit(items, steps):
         jreplay.add(steps, STEP.replace(action=2**70))
 
 
-def test_traced_integers_are_cast_and_unmasked_misfits_counted():
+def test_traced_integers_that_do_not_fit_are_left_out_and_counted_unless_masked():
     buffer, values = jreplay.init(np.uint8(0), 8), np.array([255, 256, -1, 999])
     mask = np.array([True, True, True, False])
     after = jax.jit(jreplay.extend)(buffer, values, mask=mask)
-    assert jreplay.contents(after).tolist() == [255, 0, 255]
+    assert jreplay.contents(after).tolist() == [255]
     assert jreplay.stats(after).misfits == 2
     assert jreplay.contents(jreplay.extend(buffer, values, mask=values == 255)).tolist() == [255]
 
 
-def test_traced_flags_that_are_neither_0_nor_1_are_counted(steps):
-    after = jax.jit(jreplay.add)(steps, STEP.replace(terminated=0.5), mask=2)
-    assert jreplay.stats(after).misfits == 2
+def test_traced_flags_that_are_neither_0_nor_1_leave_their_step_out(steps):
+    for step, mask in ((STEP.replace(terminated=0.5), 1), (STEP, 2)):
+        after = jax.jit(jreplay.add)(steps, step, mask=mask)
+        assert jreplay.stats(after).misfits == 1 and jreplay.space(after) == jreplay.space(steps)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_steps_come_back_bit_for_bit(view, layout):
         reward=noise("bfloat16")[1:],
         next_obs=later,
         terminated=flags,
-        truncated=flags,
+        truncated=np.arange(ROWS - 1) == ROWS - 2,
         extras=later,
     )
     buffer = jreplay.extend(jreplay.init(rows(steps, 0), 8, view=view), steps)

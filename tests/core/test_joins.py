@@ -78,6 +78,19 @@ def test_without_the_check_the_next_obs_is_replaced(tmp_path):
     assert jreplay.contents(buffer).next_obs.tolist() == [1, 100, 101]
 
 
+def test_like_turns_the_check_off_for_a_saved_buffer(tmp_path):
+    jreplay.save(tmp_path, by_extend(RETURNS, one(RESET, slice(2))))
+    like = jreplay.init(one(RESET, 0), 16, view=RETURNS.replace(check_joins=False))
+    buffer = jreplay.add(jreplay.load(tmp_path, like=like), one(RESET, 2))
+    assert rows(buffer).reward.tolist() == [52]
+
+
+def test_a_return_may_exceed_the_range_of_its_rewards():
+    obs = np.float32([0, 1, 2])
+    items = steps(obs, obs + 1).replace(reward=np.full(3, 30_000, np.float16))
+    assert rows(by_extend(RETURNS, items)).reward.tolist() == [90_000]
+
+
 def test_shuffled_steps_keep_their_own_next_obs():
     obs = np.float32([3, 0, 5, 1, 2, 4])
     data = rows(by_extend(Transitions(), steps(obs, obs + 1)))

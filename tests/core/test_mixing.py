@@ -102,7 +102,7 @@ def test_the_buffers_draw_independently_and_beta_reaches_them():
 
 
 def test_memories_mix_and_a_refusal_changes_nothing():
-    offline, online, twin = (Memory(8, sampler=Prioritized()) for _ in range(3))
+    offline, online, twin = (Memory(8, sampler=Prioritized(), seed=0) for _ in range(3))
     for memory in (offline, twin):
         memory.extend(collections.OrderedDict(b=np.arange(8.0), a=np.full(8, 3)))
     online.add({"a": 5, "b": 0.0}, mask=False)

@@ -190,7 +190,7 @@ def test_repr_is_one_line_of_facts(shown):
     assert repr(buffer) == repr(copy.deepcopy(buffer)) == repr(jax.device_get(buffer))
     assert repr(buffer).startswith(
         "Buffer(size=8, capacity=16, streams=(2,), "
-        "view=Transitions(n=2, gamma=0.99, stack=2, pad='zero'), "
+        "view=Transitions(n=2, gamma=0.99, stack=2, pad='zero', check_joins=True), "
         "sampler=Prioritized(alpha=0.6, beta=0.4, stratified=True, normalize='buffer', eps=1e-06, "
         "initial='max_ever'), "
     )

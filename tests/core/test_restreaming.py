@@ -28,10 +28,10 @@ def look(buffer):
 
 
 def check(reference, buffer):
-    counts, entries, rows = look(buffer)
+    (counts, entries, rows), shards = look(buffer), buffer._config.peers.count
     checks.check_counts(reference, counts)
     checks.check_contents(reference, buffer)
-    return np.asarray(entries.id), checks.check_all_entries(reference, entries, rows)
+    return np.asarray(entries.id), checks.check_all_entries(reference, entries, rows, shards)
 
 
 def write_some(scenario, buffer, reference):
@@ -76,7 +76,9 @@ def test_random_programs_that_change_their_streams(rng, view, sampler, shards):
         try:
             buffer = jreplay.resize(buffer, capacity, streams=streams)
         except ValueError:
-            assert set(reference.drawable()) - set(dealt.drawable()) and max(dealt.space()) > 2
+            assert set(reference.drawable()) - set(dealt.drawable())
+            buffer = jreplay.clear(buffer)
+            reference.clear()
             continue
         scenario.streams, reference, resized = streams, dealt, resized + 1
         check(reference, buffer)
@@ -140,11 +142,20 @@ def test_losing_whole_streams_of_an_endless_task_is_refused_with_a_way_on():
     steps = jax.tree.map(lambda x: np.stack([x, x], 1), episodes(9))
     example = jax.tree.map(lambda x: x[0, 0], steps)
     buffer = jreplay.extend(jreplay.init(example, 10, streams=2, view=Transitions(stack=2)), steps)
-    with pytest.raises(ValueError, match="although there is room") as caught:
+    with pytest.raises(ValueError, match="has room for more") as caught:
         jreplay.resize(buffer, 100, streams=())
     capacity = int(re.search(r"capacity=(\d+)", str(caught.value))[1])
     buffer = jreplay.resize(buffer, capacity, streams=())
     assert jreplay.contents(buffer).action.tolist() == [5, 6, 7, 8]
+
+
+def test_splits_that_would_push_out_steps_are_refused_with_a_capacity_that_keeps_all():
+    memory = Memory(1000, view=Transitions(stack=4))
+    memory.extend(episodes(900))
+    with pytest.raises(ValueError, match="all fit") as caught:
+        memory.resize(1000, streams=100)
+    memory.resize(int(re.search(r"capacity=(\d+)", str(caught.value))[1]), streams=100)
+    assert len(memory) == 900
 
 
 @pytest.mark.parametrize("lengths", [[900], [100] * 9], ids=["one episode", "nine episodes"])

@@ -169,8 +169,9 @@ def test_a_scanned_cycle_stays_in_place_and_exchanges_no_experience(kind, view, 
     buffer = jreplay.init(EXAMPLE, 800, streams=STREAMS, view=view, sampler=sampler, sharding=where)
     data = jax.device_put(steps(6, STREAMS), NamedSharding(where.mesh, P(None, "data")))
     jreplay.assert_in_place(run, buffer, data)
-    # Scalars, priorities and ids.
-    assert set(collectives(run.lower(buffer, data).compile())) == {1, 16, 2 * 16}
+    # Scalars and, if the sampler has a use for them, priorities and ids.
+    sizes = {1} if isinstance(sampler, jreplay.Uniform) else {1, 16, 2 * 16}
+    assert set(collectives(run.lower(buffer, data).compile())) == sizes
     buffer, batches = run(run(buffer, data)[0], data)
     assert len(traces) == 1
     assert_split(buffer, where)

@@ -42,13 +42,16 @@ def recorded_envs(mode):
 def test_the_memory_holds_exactly_what_the_environments_did(mode):
     envs = recorded_envs(mode)
     _, memory, episodes = gymnasium_dqn.train(envs, mode, turns=60, seed=0)
+    still_open = [env.rows for env in envs.envs if not any(env.rows[-1][-2:])]
+    for rows in still_open:
+        rows[-1] = (*rows[-1][:-1], True)
     rows = [row for env in envs.envs for row in env.rows]
     stored = memory.contents()
     for name, column in zip(FIELDS, zip(*rows, strict=True), strict=True):
         np.testing.assert_array_equal(getattr(stored, name), column, err_msg=name)
     assert (stored.terminated & ~stored.truncated).any()
     assert (stored.truncated & ~stored.terminated).any()
-    assert len(episodes) == np.sum(stored.terminated | stored.truncated)
+    assert len(episodes) + len(still_open) == np.sum(stored.terminated | stored.truncated)
 
 
 @pytest.mark.parametrize("mode", gymnasium_dqn.MODES.values())

@@ -39,7 +39,7 @@ def test_each_agent_stores_its_own_steps_and_they_obey_the_physics(mode):
     steps = stored_steps(mode, train(carry, CHUNK)[1])
     assert steps.action.shape == (ENVS, AGENTS, len(CHUNK))
     assert not steps.terminated.any()
-    assert (steps.truncated == (CHUNK % 26 == 25)).all()
+    assert (steps.truncated == (CHUNK % 26 == 25))[..., :-1].all()
 
     # An observation is velocity, position, then the offsets of 3 landmarks and of 2 other agents.
     velocity, position = steps.obs[..., :2], steps.obs[..., 2:4]

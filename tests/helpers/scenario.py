@@ -267,11 +267,21 @@ def check_entries(reference, entries, uids):
     assert not entries.id[~entries.valid].any()
 
 
-def check_all_entries(reference, entries, batch):
+def check_all_entries(reference, entries, batch, shards=1):
     """Takes `entries(buffer)`, and what `read` gave for all its ids. Returns their uids."""
     uids = uids_of(jax.device_get(batch.data), reference.view).tolist()
     assert len(uids) == reference.slots * len(reference.streams)
     assert sorted(filter(None, uids)) == sorted(reference.drawable())
+    drawable = reference.drawable()
+    for shard, listed in enumerate(np.reshape(uids, (shards, -1)).tolist()):
+        own = np.array_split(reference.streams, shards)[shard]
+        expected = [
+            place.step["uid"] if drawable.get(place.step["uid"]) == (s, i) else 0
+            for s in own
+            for i, place in enumerate(reference.places[s])
+            if place.step is not None
+        ]
+        assert listed == expected + [0] * (len(listed) - len(expected))
     check_entries(reference, entries, uids)
     check_rows(reference, batch, uids)
     return uids

@@ -1,19 +1,17 @@
-"""Values that a transform, a network or an optimizer reads from Python, and that then change."""
+"""Values that a transform reads from Python, and that then change."""
 
 import gc
-import types
 import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import linen
 
 import jreplay
 from jreplay import dqn
-from tests.helpers.networks import nnx
+from tests.helpers.compilations import compilations
 from tests.helpers.tables import DESCENT, KEY, batch_of
 
 OBS = np.ones((1, 1), np.float32)
@@ -25,13 +23,10 @@ WEIGHT = {"params": {"weight": np.float32(1)}}
 
 class Normalizer:
     def __init__(self, scale):
-        self.scale, self.unread = scale, 0.0
+        self.scale = scale
 
     def apply(self, data):
         return data.replace(reward=data.reward * self.scale)
-
-    def scaled(self, x):
-        return x * self.scale
 
 
 def holding_the_batch():
@@ -46,22 +41,9 @@ def update(transform, **options):
     ].td_error
 
 
-@pytest.fixture
-def compilations():
-    seen, is_open = [], True
-
-    def listen(event, seconds, **_):
-        if is_open and event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    is_open = False
-
-
 @pytest.mark.parametrize("kind", [float, np.float32, lambda x: jnp.asarray(np.float32([x]))])
 @pytest.mark.parametrize("form", ["method", "closure", "new closure"])
-def test_a_transform_reads_the_present_values_and_compiles_once(kind, form, compilations):
+def test_a_transform_reads_the_present_values_and_compiles_once(kind, form):
     normalizer = Normalizer(kind(1))
 
     def transform():
@@ -69,11 +51,11 @@ def test_a_transform_reads_the_present_values_and_compiles_once(kind, form, comp
 
     first = transform()
     assert update(first) == 1
-    compilations.clear()
-    for scale in (2, 3):
-        normalizer.scale = kind(scale)
-        assert update(transform() if form == "new closure" else first).item() == scale
-    assert not compilations
+    with compilations() as compiled:
+        for scale in (2, 3):
+            normalizer.scale = kind(scale)
+            assert update(transform() if form == "new closure" else first).item() == scale
+    assert not compiled
 
 
 def test_a_transform_may_change_its_own_statistics_and_is_not_kept():
@@ -125,86 +107,3 @@ def test_a_transform_may_put_settings_into_an_observation():
     learner, buffer = dqn.init(Picking(), DESCENT, variables=WEIGHT), jreplay.init(0, 2)
     metrics = dqn.update(learner, jreplay.add(buffer, 0), KEY, 1, transform=lambda _: data)[2]
     assert metrics.q == 5
-
-
-class Reading(linen.Module):
-    source: object
-
-    def __call__(self, x):
-        source = self.source
-        scale = source(x) if callable(source) else getattr(source, "scale", source)
-        return x * scale * self.get_variable("params", "weight")
-
-
-def in_nnx(normalizer):
-    ones = nnx.initializers.ones_init()
-    layer = nnx.Linear(1, 1, kernel_init=ones, rngs=nnx.Rngs(0))
-    return nnx.Sequential(normalizer.scaled, layer), None
-
-
-@pytest.mark.parametrize(
-    ("make", "in_place"),
-    [
-        (lambda normalizer: (Reading(normalizer.scale), WEIGHT), True),
-        (lambda normalizer: (Reading(normalizer), WEIGHT), False),
-        (lambda normalizer: (Reading(lambda x: normalizer.scaled(x)), WEIGHT), True),
-        (in_nnx, False),
-    ],
-    ids=["array", "object", "closure", "nnx method"],
-)
-def test_a_network_reads_the_present_values(make, in_place, compilations):
-    normalizer = Normalizer(np.ones(2, np.float32))
-    normalizer.scale = normalizer.scale if in_place else 1.0
-    network, variables = make(normalizer)
-    learner = dqn.init(network, DESCENT, variables=variables)
-    assert dqn.q_values(learner, OBS)[0, 0] == 1
-    compilations.clear()
-    normalizer.unread += 1
-    assert dqn.q_values(learner, OBS)[0, 0] == 1
-    assert not compilations
-    assert dqn.learn(learner, BATCH, KEY)[2].q == 1
-    normalizer.scale *= 3
-    assert dqn.q_values(learner, OBS)[0, 0] == 3
-    assert dqn.learn(learner, BATCH, KEY)[2].q == 3
-
-
-@pytest.mark.parametrize("transform", [None, lambda data: data])
-def test_an_optimizer_reads_the_present_rate(transform, compilations):
-    config = {"rate": 0.5, "step": 0}
-    learner = dqn.init(LINEAR, optax.sgd(lambda _: config["rate"]), variables=VARIABLES)
-    buffer = holding_the_batch()
-
-    def value_after_one_update():
-        return dqn.q_values(dqn.update(learner, buffer, KEY, 1, transform=transform)[0], OBS)
-
-    assert value_after_one_update() == 0.5
-    compilations.clear()
-    config["step"] += 1
-    assert value_after_one_update() == 0.5
-    assert not compilations
-    config["rate"] = 0.25
-    assert value_after_one_update() == 0.25
-
-
-def test_statistics_may_start_as_none_and_be_replaced_whole():
-    holder = types.SimpleNamespace(statistics=None)
-    network = Reading(lambda _: 1.0 if holder.statistics is None else holder.statistics.scale)
-    learner = dqn.init(network, DESCENT, variables=WEIGHT)
-    assert dqn.q_values(learner, OBS) == 1
-    for scale in (2.0, 3.0):
-        holder.statistics = Normalizer(jnp.float32(scale))
-        assert dqn.q_values(learner, OBS) == scale
-
-
-def test_a_network_may_count_its_own_calls():
-    counts, calls = types.SimpleNamespace(calls=0), 0
-
-    def counting(x):
-        nonlocal calls
-        calls += 1
-        counts.calls += 1
-        return 2.0
-
-    learner = dqn.init(Reading(counting), DESCENT, variables=WEIGHT)
-    assert [dqn.q_values(learner, OBS) for _ in range(3)] == [2, 2, 2]
-    assert calls == 1

@@ -72,6 +72,9 @@ def test_rounding_joins_in_a_leaf_that_is_on_disk(tmp_path):
     with Memory(16, view=jreplay.Transitions(n=2), directory=tmp_path) as memory:
         memory.extend(items)
         assert counts(memory) == (2, 1)
+        memory.truncate()
+        memory.add(steps(3, 4).replace(obs=obs[2] + 1.00001, next_obs=obs[0]))
+        assert memory.contents().obs[-1, 0] == obs[2, 0] + np.float32(1.00001) != 6
 
 
 def test_ends_masks_and_clear_are_no_jumps(memory):

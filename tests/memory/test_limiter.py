@@ -73,7 +73,7 @@ def test_adds_go_on_until_there_is_something_to_draw():
 
 
 HOPELESS = """
-import threading, jreplay
+import _thread, threading, time, jreplay
 memory = jreplay.Memory(64, samples_per_insert=jreplay.RateLimit(1, tolerance=0))
 def until_refused(call):
     try:
@@ -82,7 +82,11 @@ def until_refused(call):
     except RuntimeError as error:
         print(str(error).partition(":")[0], flush=True)
 until_refused(memory.add)
-threading.Timer(0.1, int).start()
+until_refused(memory.sample)
+started = threading.Event()
+_thread.start_new_thread(lambda: (started.set(), time.sleep(0.3), memory.add(1)), ())
+started.wait()
+memory.sample(1)
 until_refused(memory.sample)
 threading.Thread(target=until_refused, args=(memory.sample,)).start()
 until_refused(memory.sample)
@@ -90,10 +94,10 @@ until_refused(memory.sample)
 
 
 def test_a_wait_raises_once_no_thread_is_left_that_could_end_it():
-    """Alone; after the only other thread has ended; and when all threads wait."""
+    """Alone; only after another thread, of any kind, has ended; and when all threads wait."""
     command = [sys.executable, "-c", HOPELESS]
     ran = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
-    assert ran.stdout.splitlines() == [f"{x} would wait for ever" for x in ["add", *["sample"] * 3]]
+    assert ran.stdout.splitlines() == [f"{x} would wait for ever" for x in ["add", *["sample"] * 4]]
 
 
 def test_a_wait_outlasts_a_slow_thread_and_is_logged_once(monkeypatch, caplog):

@@ -26,7 +26,7 @@ def step(t, **changes):
 
 
 def holding(*items, **options):
-    memory = Memory(4, sampler=EXACT, **options)
+    memory = Memory(4, sampler=EXACT, **{"seed": 0} | options)
     for item in items:
         memory.add(item, priority=item)
     return memory

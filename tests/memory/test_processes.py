@@ -54,6 +54,16 @@ def test_unseeded_memories_draw_apart_and_seeded_ones_alike():
     assert len({str(filled(seed=0).sample(8).data) for _ in range(3)}) == 1
 
 
+def test_copies_of_a_template_and_twins_in_one_batch_draw_apart():
+    template, draws = Memory(1000), set()
+    for memory in (copy.deepcopy(template), pickle.loads(pickle.dumps(template)), template):
+        memory.extend(np.arange(1000))
+        draws.add(str(memory.sample(8).data))
+    assert len(draws) == 3
+    rows = Memory.sample_mixed((template, copy.copy(template)), (64, 64)).data.reshape(64, 2)
+    assert np.sum(rows[:, 0] == rows[:, 1]) < 4
+
+
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork.")
 def test_a_script_repeats_and_a_forked_child_cannot_touch_its_memory(tmp_path):

@@ -1,6 +1,5 @@
 """Calls wait and share programs, and nobody can tell but by the clock."""
 
-import contextlib
 import sys
 
 import jax
@@ -12,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jreplay
 from jreplay import Memory
 from jreplay._memory import packing, program, staging, state
+from tests.helpers.compilations import compilations
 from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import pointers
 from tests.helpers.setups import constant_steps
@@ -33,19 +33,6 @@ def runs(monkeypatch):
 @pytest.fixture
 def shares_at_once(monkeypatch):
     monkeypatch.setattr(staging, "_REPEATS", 0)
-
-
-@contextlib.contextmanager
-def compilations():
-    seen, is_open = [], True
-
-    def listen(event, seconds, **_):
-        if is_open and event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    is_open = False
 
 
 def priorities(memory):
@@ -97,7 +84,7 @@ def test_episodes_of_many_lengths_need_few_programs():
             episode = np.arange(len(stored), len(stored) + length, dtype=np.int32)
             memory.extend(jax.device_put(episode) if length % 2 else episode)
             stored += episode.tolist()
-            assert memory.stats().size == len(stored)
+            assert int(memory.stats().size) == len(stored)
     assert len(compiled) <= 4 + 1  # Lengths of 1, 4, 16 and 64, and `stats`.
     assert memory.contents().tolist() == stored
 
@@ -119,7 +106,8 @@ def test_large_arrays_stay_on_their_device_for_a_few_lengths(monkeypatch, runs):
         for leaf in jax.tree.leaves(steps):
             leaf.delete()
         stored = min(stored + length, 16)
-        assert len(runs) == min(length - 4, 4) and len(memory) == stored
+        # On the device, a write also asks for its breaks. The host then asks where it left off.
+        assert len(runs) == min(2 * (length - 4), 2 * 4 + 1) and len(memory) == stored
     assert memory.contents().reward.tolist() == [9] * 6 + [10] * 10
 
 

@@ -56,8 +56,8 @@ def test_it_draws_what_a_plain_memory_does_and_moves_between_kinds(
     monkeypatch.setattr(pools, "_BYTES_PER_THREAD", 1000)
     steps, plain, other = (
         episodes(rng, 48),
-        Memory(40, **OPTIONS),
-        Memory(40, **OPTIONS, **storage()),
+        Memory(40, seed=0, **OPTIONS),
+        Memory(40, seed=0, **OPTIONS, **storage()),
     )
     for memory in (plain, other):
         memory.extend(part(steps, slice(32)))
@@ -74,12 +74,13 @@ def test_it_draws_what_a_plain_memory_does_and_moves_between_kinds(
         Memory.load(tmp_path / "other"),
         Memory.load(tmp_path / "plain", like=other, **storage()),
     )
-    for memory in (plain, *crossed):  # A warning would say that an open episode was not resumed.
+    for memory in (plain, *crossed):
         memory.extend(part(steps, slice(32, None)))
     batch = plain.sample(8)
     for memory in crossed:
         assert_same(memory.sample(8), batch)
         assert_same(memory.contents(), plain.contents())
+        assert memory.stats().misfits == 0
 
 
 def test_each_frame_is_stored_once_and_old_ones_are_freed(storage, rng):
@@ -99,9 +100,9 @@ def test_a_frame_that_does_not_follow_the_last_one_is_noticed(storage, rng):
     steps, memory = episodes(rng, 3), Memory(40, **OPTIONS, **storage())
     steps.terminated[:] = False
     memory.add(part(steps, 0))
-    with pytest.warns(UserWarning, match="not the next_obs") as caught:
-        memory.add(part(steps, 2))
-    assert caught[0].filename == __file__
+    memory.add(part(steps, 2))
+    assert memory.stats().misfits == STREAMS and len(memory) == memory.stats().size
+    np.testing.assert_array_equal(memory.contents().next_obs[:2], steps.next_obs[::2, 0])
 
 
 @pytest.mark.long

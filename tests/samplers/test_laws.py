@@ -171,13 +171,13 @@ def test_counts_stop_at_their_largest_value():
 
     @jax.jit
     def misbehave(queue, too_big):
-        queue = jreplay.extend(queue, too_big, priority=jnp.full(4, jnp.nan))
+        queue = jreplay.extend(queue, too_big, priority=jnp.full(6, jnp.nan))
         ids = jreplay.sample(queue, KEY, 2).id
         return jreplay.update(jreplay.clear(queue), ids, jnp.ones(2))
 
     queue = with_leaves(queue, ignored=MOST - 1)
     for _ in range(2):
-        queue = misbehave(queue, np.full(4, 1000))
+        queue = misbehave(queue, np.array([1000, 1000, 1, 1, 1, 1]))
         counts = jreplay.stats(queue)
         assert counts.stale_ids == counts.nonfinite_priorities == MOST
         assert counts.misfits == counts.rejected == MOST

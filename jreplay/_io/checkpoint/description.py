@@ -96,6 +96,13 @@ def complete(saved: Json) -> Json:
     return saved | settings
 
 
+def with_joins_of(like: Buffer, saved: Json) -> Json:
+    """Lets `like` set `check_joins`, which bears only on later writes."""
+    view = {name: x for name, x in saved["view"].items() if name != "check_joins"}
+    wanted = _describe_setting(state_of(like).view)
+    return saved | {"view": view | {name: x for name, x in wanted.items() if name == "check_joins"}}
+
+
 def with_defaults(kind: str, saved: Json, static: bool) -> Json:
     """Adds the arguments that a view or sampler has gained. A default must keep what it did."""
     defaults = _SETTINGS[kind]._defaults(static=static)

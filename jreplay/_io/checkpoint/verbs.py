@@ -138,6 +138,7 @@ def read(
         claims.check(root, manifest)
         saved, data = description.complete(manifest["buffer"]), root / manifest["data"]
         claims.check_window(root, saved)
+        saved = saved if like is None else description.with_joins_of(like, saved)
         memory, checksums = manifest["memory"], manifest["parts"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
         known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
