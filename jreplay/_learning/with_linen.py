@@ -9,17 +9,25 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from flax import errors, linen
 from flax.core import Scope
 
 from jreplay._base.pytree import PyTree
-from jreplay._learning.switches import SWITCHES, Pass, argument, held_off, value_for
-
-Uses: TypeAlias = set[tuple[tuple[str, ...], str]]
-"""The paths of layers, each with the name of a stream or a collection."""
+from jreplay._learning.switches import (
+    SWITCHES,
+    Effects,
+    Pass,
+    Path,
+    Uses,
+    argument,
+    check_other_arguments,
+    check_statistics_are_off,
+    held_off,
+    value_for,
+)
 
 _RUNS = itertools.count()
 
@@ -31,11 +39,18 @@ def call(
     others = {name: x for name, x in variables.items() if name != "params"}
     # Only a run with everything turned on shows what the module can do.
     trial = _Trial(tuple(others))
-    if allowed.key is not None or allowed.mutable or allowed.must_change:
-        jax.eval_shape(lambda: trial.run(module, variables, args))
+    if allowed.streams != () or allowed.mutable or allowed.must_change:
+        found = trial.attempt(module, variables, args, {})
+        if allowed.must_draw or allowed.must_change:
+            check_other_arguments(
+                module,
+                allowed,
+                found,
+                lambda x: _Trial(tuple(others)).attempt(module, variables, args, x),
+            )
     real = _Real(allowed, trial)
     try:
-        output, changed = real.run(module, variables, args)
+        output, changed = real.run(module, variables, args, {})
     except errors.InvalidRngError as error:
         raise ValueError(
             "The module draws from a random stream that has no key. Pass key= to dqn.q_values, and "
@@ -43,11 +58,13 @@ def call(
             "is no key, let the layer obey an argument named train or deterministic."
         ) from error
     except errors.ModifyScopeVariableError as error:
+        real.check_statistics()
         raise ValueError(
             "The module changes a collection that is fixed in this pass. Only the pass that learns "
             'changes any: "batch_stats", or those named in dqn.init(mutable=...). Let the layer '
             "write only if self.is_mutable_collection(name)."
         ) from error
+    real.check_statistics()
     _check_nothing_held_off(allowed, trial, real)
     for name in allowed.mutable:
         if all(map(operator.is_, jax.tree.leaves(others[name]), jax.tree.leaves(changed[name]))):
@@ -91,11 +108,17 @@ class _Run:
         """Returns the value for a switch that the module has set to `given`."""
         raise NotImplementedError
 
-    def run(self, module: linen.Module, variables: PyTree, args: tuple[PyTree, ...]) -> Any:
+    def run(
+        self,
+        module: linen.Module,
+        variables: PyTree,
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         # A new name keeps `linen.jit` from reusing a trace that had other settings.
         mutable = [*self.mutable, f"jreplay_run_{next(_RUNS)}"]
         with linen.intercept_methods(self._intercept):
-            return module.apply(variables, *args, rngs=self.rngs, mutable=mutable)
+            return module.apply(variables, *args, rngs=self.rngs, mutable=mutable, **kwargs)
 
     def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
@@ -151,6 +174,12 @@ class _Trial(_Run):
     def __init__(self, collections: tuple[str, ...]) -> None:
         super().__init__({}, collections)
         self.asked: set[str] = set()
+        self.is_inert = False
+
+    def attempt(self, *call: Any) -> Effects:
+        jax.eval_shape(lambda: self.run(*call))
+        self.is_inert = not (self.draws or self.writes)
+        return Effects(self.draws, self.writes)
 
     def has_rng(self, scope: Scope, name: str) -> bool:
         if name == "params":  # A module that asks for this wants to know whether `init` runs.
@@ -179,6 +208,7 @@ class _Real(_Run):
         )
         super().__init__(rngs, allowed.mutable)
         self.allowed, self.trial = allowed, trial
+        self.switches: dict[Path, dict[str, Any]] = {}
         # Flax lets "params" stand in for any stream that has no key.
         self.seeded = trial.asked | {"params"} if "params" in rngs else set(rngs)
         if rngs and trial.asked and not trial.asked & self.seeded:
@@ -200,10 +230,17 @@ class _Real(_Run):
         return Scope.make_rng(scope, name)
 
     def setting(self, layer: linen.Module, switch: str, given: Any) -> Any:
+        if self.trial.is_inert and given is not None:
+            return given  # The switch serves something else, such as a second output.
         path = layer.path
         own = {stream for at, stream in self.trial.draws if at[: len(path)] == path}
         has_statistics = any(at[: len(path)] == path for at, _ in self.trial.writes)
         wanted = self.allowed.settings(self.seeded, own, has_statistics)[switch]
         # A layer inside that its module turns off may be meant to stay off.
         is_decided = bool(path) and given is not None and wanted == value_for(switch, True)
-        return given if is_decided else wanted
+        value = self.switches.setdefault(path, {})[switch] = given if is_decided else wanted
+        return value
+
+    def check_statistics(self) -> None:
+        if not self.mutable:
+            check_statistics_are_off(sorted(at for at, _ in self.trial.writes), self.switches)

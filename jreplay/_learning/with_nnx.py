@@ -6,7 +6,6 @@ Each function imports NNX, because that can fail beside a new JAX, where Linen s
 import functools
 import inspect
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +13,17 @@ from jax.typing import ArrayLike
 
 from jreplay._base.pytree import PyTree
 from jreplay._compat import versions
-from jreplay._learning.switches import Pass, argument, held_off, value_for
+from jreplay._learning.switches import (
+    Effects,
+    Pass,
+    Path,
+    argument,
+    check_other_arguments,
+    check_statistics_are_off,
+    held_off,
+    parameters,
+    value_for,
+)
 
 
 def split(module: Any) -> tuple[Any, PyTree, PyTree]:
@@ -102,11 +111,62 @@ def call(
     counts = [count for stream in unseeded for count in _nodes(stream, nnx.RngCount)]
     fixed = _fixed_variables(module) if allowed.must_change else []
     before = [(variable, _arrays(variable)) for variable in counts + fixed]
-    output = module(*args, **kwargs)
+    attempt = functools.partial(_attempt, nnx.clone([module, kwargs]), args)
+    output, found = _run(module, args, kwargs)
     for variable, leaves in before:
         if not all(map(operator.is_, leaves, _arrays(variable))):
             raise _unwanted_change(variable)
+    if allowed.must_draw or allowed.must_change:
+        check_other_arguments(module, allowed, found, attempt)
+    if allowed.must_draw and not found.draws and (idle := _dropouts(module)):
+        raise held_off(type(idle[0]).__name__, "rngs", "dropout")
+    if allowed.must_change and not found.writes and (owners := _owners(module)):
+        raise held_off(repr("/".join(map(str, owners[0]))), "mutable", "batch_stats")
     return output, split(module)[2] if allowed.mutable else None
+
+
+def _run(module: Any, args: tuple[PyTree, ...], kwargs: dict[str, Any]) -> tuple[Any, Effects]:
+    from flax import nnx
+
+    found = Effects(set(), set())
+    before = [
+        (uses, path, node, _arrays(node))
+        for path, node in nnx.iter_graph([module, kwargs])
+        for uses, kind in zip(found, (nnx.RngCount, nnx.BatchStat), strict=True)
+        if isinstance(node, kind)
+    ]
+    output = module(*args, **kwargs)
+    for uses, path, node, leaves in before:
+        if not all(map(operator.is_, leaves, _arrays(node))):
+            uses.add((path[:-1], str(path[-1])))
+    return output, found
+
+
+def _attempt(call: list[Any], args: tuple[PyTree, ...], more: dict[str, bool]) -> Effects:
+    """Runs a copy of a module and its keywords, for shapes alone and with more keywords."""
+    from flax import nnx
+
+    found = []
+
+    def run() -> None:
+        module, kwargs = nnx.clone(call)
+        found.append(_run(module, args, kwargs | more)[1])
+
+    jax.eval_shape(run)
+    return found[0]
+
+
+def _owners(module: Any) -> list[Path]:
+    """Returns the paths of the layers that hold batch statistics."""
+    from flax import nnx
+
+    return [path[:-1] for path, node in nnx.iter_graph(module) if isinstance(node, nnx.BatchStat)]
+
+
+def _dropouts(module: Any) -> list[Any]:
+    from flax import nnx
+
+    return list(filter(_has_noise, _nodes(module, nnx.Dropout | nnx.MultiHeadAttention)))
 
 
 def _arrays(variable: Any) -> list[jax.Array]:
@@ -141,21 +201,17 @@ def _unwanted_change(variable: Any) -> ValueError:
     )
 
 
-def _parameters(layer: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(layer.__call__).parameters if callable(layer) else {}
-
-
 def _lend_streams(module: Any, allowed: Pass) -> dict[str, Any]:
     """Gives streams to layers built without, and returns one for a module that takes `rngs=`."""
     from flax import nnx
 
     if allowed.streams is not None or allowed.key is None:
-        takes = _parameters(module).get("rngs")
+        takes = parameters(module).get("rngs")
         return {"rngs": None} if takes and takes.default is takes.empty else {}
-    for layer in _nodes(module, nnx.Dropout | nnx.MultiHeadAttention):
-        if layer.rngs is None and _has_noise(layer):
+    for layer in _dropouts(module):
+        if layer.rngs is None:
             layer.rngs = nnx.Rngs(0)
-    return {"rngs": nnx.Rngs(0)} if "rngs" in _parameters(module) else {}
+    return {"rngs": nnx.Rngs(0)} if "rngs" in parameters(module) else {}
 
 
 def _has_noise(layer: Any) -> bool:
@@ -165,17 +221,31 @@ def _has_noise(layer: Any) -> bool:
 def _set_switches(module: Any, allowed: Pass, seeded: set[str], lent: set[str]) -> None:
     from flax import nnx
 
-    module.eval()  # A module may override this, to reach switches of its own.
-    for layer in _nodes(module, nnx.Module):
-        own = stream_names(layer) | (lent if "rngs" in _parameters(layer) else set())
+    has_state = not all(isinstance(node, nnx.Param) for node in _nodes(module, nnx.Variable))
+    can_train = has_state or _dropouts(module) or "rngs" in parameters(module)
+    switches: dict[Path, dict[str, Any]] = {}
+    # Outer layers come first, because their `train()` and `eval()` reach the inner ones.
+    for path, layer in reversed(list(nnx.iter_graph(module))):
+        if not isinstance(layer, nnx.Module):
+            continue
+        own = stream_names(layer) | (lent if "rngs" in parameters(layer) else set())
         has_statistics = bool(collections(layer, ("batch_stats", *allowed.mutable)))
         settings = allowed.settings(seeded, own, has_statistics)
         if not covers_batch_statistics(allowed.mutable):
             settings["use_running_average"] = True
+        takes, given = parameters(layer), switches.setdefault(path, {})
+        if type(layer).eval is not nnx.Module.eval:  # It has switches of its own.
+            given["train"] = settings["train"]
+            (layer.train if settings["train"] else layer.eval)()
+        if not can_train:  # A switch with a value serves something else, such as a second output.
+            required = [name for name in takes if not isinstance(takes[name].default, bool)]
+            settings = {name: x for name, x in settings.items() if name in required}
         for name, value in settings.items():
             if isinstance(inspect.getattr_static(layer, name, 0), bool | None):
                 setattr(layer, name, value)
-        if arguments := tuple(item for item in settings.items() if item[0] in _parameters(layer)):
+                given[name] = value
+        if arguments := tuple(item for item in settings.items() if item[0] in takes):
+            given.update(arguments)
             if has_statistics:
                 owed = ("mutable", "batch_stats") if allowed.must_change else None
             else:
@@ -184,6 +254,8 @@ def _set_switches(module: Any, allowed: Pass, seeded: set[str], lent: set[str]) 
             kind: Any = type(layer)
             switched = _switched(kind, arguments, layer is module, owed)
             object.__setattr__(layer, "__class__", switched)  # The layer is this pass's own copy.
+    if not allowed.mutable:
+        check_statistics_are_off(_owners(module), switches)
 
 
 @functools.cache

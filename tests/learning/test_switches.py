@@ -1,6 +1,7 @@
 """The ways in which modules are told to train. Each gives what the same layers give by hand."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -244,3 +245,169 @@ def test_a_constant_inside_a_lifted_module_needs_none():
             return x * self.param("scale", lambda _: jnp.ones(())) + shift.value
 
     assert_close(dqn.learn(learner_of(in_linen(Shifted())), BATCH, KEY)[1], -OBS[:, 0] - 1)
+
+
+def centered(framework, switch):
+    """A module that holds a mean itself, beside dropout. `switch` is what the mean obeys."""
+
+    def center(x, mean, learns):
+        if not learns:
+            return x - mean.value
+        mean.value = (mean.value + x.mean()) / 2
+        return x - x.mean()
+
+    class Shared(linen.Module):
+        @linen.compact
+        def both(self, x, train, learns):
+            mean = self.variable("batch_stats", "mean", jnp.zeros, ())
+            if learns and not self.is_mutable_collection("batch_stats"):
+                mean = types.SimpleNamespace(value=mean.value)
+            x = center(x * self.param("scale", lambda _: jnp.ones(())), mean, learns)
+            return linen.Dropout(0.5)(x, not train)
+
+    if framework == "nnx":
+
+        class Shared(nnx.Module):
+            def __init__(self):
+                self.scale, self.mean = nnx.Param(jnp.ones(())), nnx.BatchStat(jnp.zeros(()))
+                self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+            def both(self, x, train, learns):
+                mean = types.SimpleNamespace(value=self.mean[...])
+                x = center(x * self.scale[...], mean, learns)
+                nnx.update(self, jax.tree.map(lambda _: mean.value, nnx.state(self, nnx.BatchStat)))
+                return self.dropout(x, deterministic=not train)
+
+    class One(Shared):
+        def __call__(self, x, train=False):
+            return self.both(x, train, train)
+
+    class Two(Shared):
+        def __call__(self, x, train=False, use_running_average=True):
+            return self.both(x, train, not use_running_average)
+
+    module = One() if switch == "train" else Two()
+    return in_linen(module) if framework == "linen" else lambda: (module, None)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_statistics_that_share_their_only_switch_with_noise_are_refused(framework):
+    make = centered(framework, "train")
+    with pytest.raises(ValueError, match=r"One switch, train.* use_running_average .* rngs=\(\)"):
+        dqn.q_values(learner_of(make), OBS, key=KEY)
+    with pytest.raises(ValueError, match="One switch"):
+        dqn.learn(learner_of(make), BATCH, KEY)
+    quiet, _, _ = dqn.learn(learner_of(make, rngs=()), BATCH, KEY)
+    assert_close(dqn.q_values(quiet, OBS, key=KEY), OBS - 2)
+    noisy, _, _ = dqn.learn(learner_of(centered(framework, "use_running_average")), BATCH, KEY)
+    assert_close(values(dqn.q_values(noisy, OBS, key=KEY)), [0, 8])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_an_nnx_module_may_override_train_and_eval(is_inside):
+    class Noisy(nnx.Module):
+        def __init__(self):
+            self.scale, self.rngs, self.on = nnx.Param(jnp.ones(())), nnx.Rngs(0), False
+
+        def train(self):
+            self.on = True
+
+        def eval(self):
+            self.on = False
+
+        def __call__(self, x):
+            mask = 2 * jax.random.bernoulli(self.rngs(), 0.5, x.shape) if self.on else 1
+            return x * self.scale[...] * mask
+
+    learner = dqn.init(nnx.Sequential(Noisy()) if is_inside else Noisy(), FROZEN)
+    assert_close(values(dqn.learn(learner, BATCH, KEY)[1]), [-12, -4, 0])
+    assert_close(values(dqn.q_values(learner, OBS, key=KEY)), [0, 4, 12])
+    assert_close(dqn.q_values(learner, OBS), OBS)
+
+
+def with_call(framework, call, noise=True):
+    """A module with this `__call__`. Its `plain` is the identity, and its `noisy` is not."""
+
+    class InLinen(linen.Module):
+        def setup(self):
+            self.scale = self.param("scale", lambda _: jnp.ones(()))
+
+        def plain(self, x):
+            return x * self.scale
+
+        def noisy(self, x):
+            return x + jax.random.normal(self.make_rng("noise"))
+
+        __call__ = call
+
+    if framework == "linen":
+        return in_linen(InLinen())
+
+    class InNNX(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.ones(()))
+            self.rngs = nnx.Rngs(0) if noise else None
+
+        def plain(self, x):
+            return x * self.scale[...]
+
+        def noisy(self, x):
+            return x + jax.random.normal(self.rngs())
+
+        __call__ = call
+
+    return lambda: (InNNX(), None)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda s, x, noisy=False: s.noisy(x) if noisy else s.plain(x), "noisy=True"),
+        (lambda s, x, greedy=True: s.plain(x) if greedy else s.noisy(x), "greedy=False"),
+        (lambda s, x, **kw: s.noisy(x) if kw.get("train") else s.plain(x), "train=True"),
+        (lambda s, x, key=None: s.plain(x) if key is None else jax.random.normal(key), "key="),
+    ],
+)
+def test_noise_behind_another_argument_needs_a_decision(framework, call, cause):
+    make = with_call(framework, call)
+    with pytest.raises(ValueError, match=rf"{cause}, which the learner does not.* rngs=\(\)"):
+        dqn.learn(learner_of(make), BATCH, KEY)
+    assert_close(dqn.learn(learner_of(make, rngs=()), BATCH, KEY)[1], -OBS[:, 0])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s, x, is_train=False: s.dropout(s.norm(x)) if is_train else x,
+        lambda s, x: s.dropout(s.norm(x)) if getattr(s, "is_train", False) else x,
+    ],
+    ids=["argument", "attribute"],
+)
+def test_nnx_layers_that_are_passed_by_need_a_decision(call):
+    module = type("Skipping", (type(in_nnx("plain")[0]),), {"__call__": call})()
+    for given, missing in (("rngs", "mutable"), ("mutable", "rngs")):
+        with pytest.raises(ValueError, match=rf"argument named train.* {missing}=\(\)"):
+            dqn.learn(dqn.init(module, FROZEN, **{given: ()}), BATCH, KEY)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+@pytest.mark.parametrize(
+    ("call", "noise"),
+    [
+        (lambda s, x, train=False: (x, x) if train else s.plain(x), False),
+        (lambda s, x, train=True: s.plain(x) if train else x.argmax(), False),
+        (lambda s, x, features=False: (x, x) if features else s.plain(x), True),
+    ],
+)
+def test_a_module_with_nothing_to_turn_on_keeps_its_defaults(framework, call, noise):
+    learner = learner_of(with_call(framework, call, noise))
+    assert_close(dqn.learn(learner, BATCH, KEY)[1], -OBS[:, 0])
+    assert_close(dqn.q_values(learner, OBS), OBS)
+
+
+def test_dropout_of_rate_zero_needs_no_decision():
+    rngs = nnx.Rngs(0)
+    layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=rngs)
+    learner = dqn.init(nnx.Sequential(layer, nnx.Dropout(0.0, rngs=rngs)), FROZEN)
+    assert_close(dqn.learn(learner, BATCH, KEY)[1], -OBS[:, 0])
