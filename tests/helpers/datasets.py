@@ -5,7 +5,14 @@ import numpy as np
 
 import jreplay
 
-ENDINGS = [(5, "terminal"), (4, "timeout"), (1, "terminal"), (1, "timeout"), (3, "both"), (6, None)]
+ENDINGS = [
+    (5, "terminal"),
+    (4, "timeout"),
+    (1, "terminal"),
+    (1, "timeout"),
+    (3, "terminal"),
+    (6, None),
+]
 
 
 def episode_rows(number, length, ending):
@@ -15,8 +22,8 @@ def episode_rows(number, length, ending):
             "next_observations": np.float32([number + 1, t + 1]),
             "actions": 10 * number + t,
             "rewards": number + t / 4,
-            "terminals": t == length - 1 and ending in ("terminal", "both"),
-            "timeouts": t == length - 1 and ending in ("timeout", "both"),
+            "terminals": t == length - 1 and ending == "terminal",
+            "timeouts": t == length - 1 and ending == "timeout",
         }
         for t in range(length)
     ]

@@ -136,6 +136,19 @@ def test_timeouts_that_are_all_terminal_need_a_layout(dtype):
     assert_holds(jreplay.from_arrays(data, layout="sb3"), data | {"terminals": dones & ~timeouts})
 
 
+def test_one_row_with_both_flags_needs_a_layout():
+    data = closed()
+    data["timeouts"][13] = True  # A terminal row. Other timeouts are not terminal.
+    with pytest.raises(ValueError, match=r'row 13.* layout="sb3" if .* layout="d4rl" if'):
+        jreplay.from_arrays(data)
+    assert_holds(jreplay.from_arrays(data, layout="d4rl"), data)
+    lacking = {name: x for name, x in data.items() if name != "next_observations"}
+    steps = jreplay.contents(jreplay.from_arrays(lacking, layout="d4rl"))
+    assert steps.action[steps.terminated].tolist() == [4, 20, 42]
+    data_as_sb3 = data | {"terminals": data["terminals"] & ~data["timeouts"]}
+    assert_holds(jreplay.from_arrays(data, layout="sb3"), data_as_sb3)
+
+
 @pytest.mark.parametrize("terminals", [[0, 1, 0, 1], [0, 0, 0, 1]])
 @pytest.mark.parametrize("masks", ["all ones", "done"])
 @pytest.mark.parametrize("timeouts", [{}, {"timeouts": [0] * 4}])

@@ -78,7 +78,6 @@ def test_ogbench_without_rewards(form):
 
 def test_d4rl_leaves_out_the_row_of_a_timeout_without_a_warning():
     data = columns(without="next_observations")
-    data["timeouts"] &= ~data["terminals"]
     buffer = jreplay.from_arrays(data, layout="d4rl")
     assert_holds(buffer, without_final_observations(episodes()))
 
@@ -92,12 +91,12 @@ def sb3(size, steps):
     ring["actions"] = np.zeros((size, 2, 1), np.int64)
     for environment, run in enumerate(played):
         for time, row in enumerate(run):
-            row["timeouts"] &= not row["terminals"]
             for name, array in ring.items():
                 done = row["terminals"] or row["timeouts"]
                 array[time % size, environment] = row.get(name, done)
         run[-1]["timeouts"] = not run[-1]["terminals"]
     others = {"pos": steps % size, "full": steps >= size, "n_envs": 2, "device": object()}
+    others["optimize_memory_usage"] = False
     return ring | others, stacked([row for run in played for row in run[-size:]])
 
 
@@ -111,7 +110,6 @@ def test_a_replay_buffer_of_sb3(size):
 
 def test_sb3_as_rows_in_a_file(tmp_path):
     expected = closed()
-    expected["terminals"] &= ~expected["timeouts"]
     data = expected | {"dones": expected["terminals"] | expected["timeouts"]}
     del data["terminals"]
     np.savez(tmp_path / "data.npz", **data, notes=np.array([None]))
@@ -125,6 +123,7 @@ def test_sb3_as_rows_in_a_file(tmp_path):
         ({"pos": 16}, "pos must be a whole number from 0 to 15"),
         ({"rewards": np.zeros(32)}, r"every column must be \[time, environments"),
         ({"next_observations": None}, "no column named next_observations"),
+        ({"next_observations": None, "optimize_memory_usage": True}, "optimize_memory_usage=False"),
     ],
 )
 def test_bad_replay_buffers_are_named(changes, message):

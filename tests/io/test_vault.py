@@ -169,6 +169,29 @@ def test_timeouts_that_are_all_terminal_need_a_layout(tmp_path):
         jreplay.from_vault(path, layout="sb3", view=jreplay.Items())
 
 
+def test_the_dones_of_sb3(tmp_path):
+    data = closed()
+    data["dones"] = data.pop("terminals") | data["timeouts"]
+    assert_holds(jreplay.from_vault(write(tmp_path, in_rows(data)), layout="sb3"), closed())
+
+
+def test_masks_that_disagree_need_a_layout(tmp_path):
+    masks = {"masks": np.ones(20, np.float32)}
+    path = write(tmp_path, in_rows(closed() | masks))
+    with pytest.raises(ValueError, match=r'masks bears on .* layout="d4rl"'):
+        jreplay.from_vault(path)
+    assert_holds(jreplay.from_vault(path, layout="d4rl"), closed() | {"extras": masks})
+
+
+def test_steps_with_both_flags_need_no_layout(tmp_path):
+    data = closed()
+    data["timeouts"] |= data["terminals"]
+    steps = jreplay.contents(jreplay.from_arrays(data, layout="d4rl"))
+    names = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+    path = write(tmp_path, in_rows({name: getattr(steps, name) for name in names}))
+    assert_holds(jreplay.from_vault(path), data)
+
+
 def test_items_that_are_not_finite_get_a_warning(tmp_path):
     path = write(tmp_path, {"reward": np.float32([[0, 0, 0], [0, 0, np.nan]])})
     with pytest.warns(UserWarning, match="reward has nan in row 1 at time 2"):

@@ -55,21 +55,14 @@ def read_ends(
         return Ends(terminals, last & ~terminals, last, none)
     if layout == "sb3":
         terminals = terminals & ~timeouts
-    elif layout is None:
-        _check_not_sb3(terminals, timeouts)
-    timeouts = timeouts | (last & ~terminals)
-    return Ends(terminals, timeouts, terminals | timeouts, none)
-
-
-def _check_not_sb3(terminals: np.ndarray, timeouts: np.ndarray) -> None:
-    """A timeout that is not terminal rules it out, but for the last, which users set by hand."""
-    both = terminals & timeouts
-    if both.any() and not (timeouts & ~terminals)[:-1].any():
+    elif layout is None and (both := terminals & timeouts).any():
         raise ValueError(
-            f"The timeouts are also terminals, first in row {both.argmax()}, so these rows may be "
+            f"Some timeouts are also terminals, first in row {both.argmax()}, so these rows may be "
             'time limits or true ends. Pass layout="sb3" if they are time limits, as '
             'Stable-Baselines3 writes them, or layout="d4rl" if every terminal is a true end.'
         )
+    timeouts = timeouts | (last & ~terminals)
+    return Ends(terminals, timeouts, terminals | timeouts, none)
 
 
 def _is_compact(terminals: np.ndarray, final: np.ndarray) -> bool:

@@ -55,6 +55,11 @@ def as_table(source: Mapping[str, Any], layout: str | None) -> Table:
 def _sb3(source: Mapping[str, Any]) -> Table:
     """Takes rows in order, or the attributes of a `ReplayBuffer`."""
     names, runs = names_in(source), 1
+    if "optimize_memory_usage" in names and np.asarray(source["optimize_memory_usage"]):
+        raise ValueError(
+            "With optimize_memory_usage, a ReplayBuffer overwrites the final observation of each "
+            "episode. Record the data with optimize_memory_usage=False."
+        )
     if {"pos", "full", "dones"} <= set(names):
         rings = {name: arrays_at(source, name, name) for name in _SB3 if name in names}
         shape = np.shape(rings["dones"])

@@ -40,9 +40,9 @@ _FLAGS = ("termination", "truncation", "end")
 _OFTEN_UNRELATED = ("continuation", "validity", "vague")
 _NEED_ORDER = ("start", "identity", "time", "length")
 _LAYOUT_HINTS = {
-    "masks": ' Or pass layout="ogbench" if masks is 0 at true ends and terminals marks the cuts, '
-    'or layout="d4rl" if terminals marks the true ends.',
-    "valids": ' For a compact dataset of OGBench, pass layout="ogbench".',
+    "masks": ' Or give from_arrays layout="ogbench" if masks is 0 at true ends and terminals marks '
+    'the cuts, or pass layout="d4rl" if terminals marks the true ends.',
+    "valids": ' For a compact dataset of OGBench, give from_arrays layout="ogbench".',
 }
 _INFOS = ("info", "infos")
 _DEEPEST = 4
@@ -74,12 +74,13 @@ def check_other_ends(
     for name, kind, values in _candidates(source, set(names_in(source)).difference(read)):
         if kind in _NEED_ORDER and not is_ordered:
             continue
-        if name == "masks" and layout is not None:
+        own_name = name.removeprefix("vault/")  # `from_vault` keeps its other fields in a group.
+        if own_name == "masks" and layout is not None:
             kind = "vague"  # The layout has settled which ends are true ones.
         # Otherwise a mask of 0 at a break may mean a true end as well as a cut.
-        known = ends if name == "masks" and layout is None else stored
+        known = ends if own_name == "masks" and layout is None else stored
         if (fault := _fault(kind, values, known, is_nested="/" in name)) is not None:
-            choice = _LAYOUT_HINTS.get(name, "") if layout is None else ""
+            choice = _LAYOUT_HINTS.get(own_name, "") if layout is None else ""
             raise ValueError(
                 f"The column {name} bears on where episodes end, but {fault}. Pass a dict that "
                 "leaves it out, after putting what it says into terminals (true ends) and "

@@ -75,7 +75,7 @@ def from_vault(
         checks.one_of("layout", layout, "d4rl", "sb3")
     streams_of(init_options)  # A slip in it shows before any file is read.
     tree, rows, length = _open(Path(path).expanduser().resolve())
-    names = _columns_in(tree)
+    names = _columns_in(tree, layout)
     missing = _missing(names)
     options = {"view": Items() if missing else Transitions()} | init_options
     view = view_of(options)
@@ -89,6 +89,8 @@ def from_vault(
                 f"{' or '.join(missing)}. It has {list(tree)}. Use view=Items() or "
                 "view=Windows(length), which keep the vault's fields as they are."
             )
+        if layout is None and {"terminated", "truncated", "next_obs"} <= tree.keys():
+            layout = "d4rl"  # In a `Step`, a termination is a true end even at a time limit.
         return load_steps(
             Table(_as_step_columns(tree, names, length), layout, rows), options, _HINT
         )
@@ -127,10 +129,12 @@ def _load_items(
     return buffer
 
 
-def _columns_in(tree: PyTree) -> dict[str, str]:
+def _columns_in(tree: PyTree, layout: str | None) -> dict[str, str]:
     """Returns the vault's name for each column of steps that it has."""
     keys = list(tree) if isinstance(tree, dict) else []
     found = {name: [k for k in keys if re.fullmatch(x, k)] for name, x in _COLUMNS.items()}
+    if layout == "sb3" and "dones" in keys:
+        found["terminals"].append("dones")
     return {name: name if name in keys else keys[0] for name, keys in found.items() if keys}
 
 
