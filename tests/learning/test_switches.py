@@ -327,6 +327,7 @@ def test_an_nnx_module_may_override_train_and_eval(is_inside):
 
 def with_call(framework, call, noise=True):
     """A module with this `__call__`. Its `plain` is the identity, and its `noisy` is not."""
+    call.__name__ = "__call__"  # Linen knows a method by this name.
 
     class InLinen(linen.Module):
         def setup(self):
