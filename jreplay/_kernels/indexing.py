@@ -73,7 +73,10 @@ def _put_joined(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]])
 
 
 def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """XLA:CPU would copy the values to join them, and has no use for the promise."""
+    """XLA:CPU has no use for the promise. It copies values to join them, which pays for scalars."""
+    if array.ndim == 1:
+        index, values = map(jnp.concatenate, zip(*writes, strict=True))
+        return put(array, index, values)
     for index, values in writes:
         array = put(array, index, values)
     return array

@@ -32,8 +32,9 @@ def find_cuts(
     `is_open` and the `newest` observations are `[streams]`. Without those, nothing is compared.
     """
     length, streams = mask.shape
-    time = iota(length)[:, None]
-    previous = running_max(jnp.full(streams, -1, jnp.int32), jnp.where(mask, time, -1))[0]
+    # The time of the step before: -1 for a stored one whose episode is open, and else -2.
+    time = jnp.where(mask, iota(length)[:, None], -2)
+    previous, _ = running_max(is_open.astype(jnp.int32) - 2, time)
     is_first = previous < 0
     fails = lost
     if newest is not None:
@@ -43,11 +44,9 @@ def find_cuts(
             jumps = jnp.where(is_first, jumps, _differ(steps.obs, _at(steps.next_obs, previous), 2))
         fails |= jumps
     has_ended = _at(steps.terminated | steps.truncated | lost, previous)
+    before = mask & fails & jnp.where(is_first, previous == -1, ~has_ended)
     # The observations are read once, here. A later kernel that read them again would copy them.
-    before = once(
-        materialize((mask & fails & jnp.where(is_first, is_open[None], ~has_ended)).ravel())
-    )
-    before = before.reshape(mask.shape)
+    before = once(materialize(before.ravel())).reshape(mask.shape)
     if length == 1:
         return Cuts(before, jnp.zeros_like(before), before[0])
     last = jnp.where(before & ~is_first, previous * streams + iota(streams)[None], NOWHERE)

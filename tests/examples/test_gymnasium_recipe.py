@@ -27,6 +27,7 @@ def test_one_loop_stores_what_happened_in_either_mode(mode):
         while calls < 30:
             expected.append(next(steps))
             calls += 1 + (mode == "NextStep" and any(expected[-1][2:]))
+        expected[-1] = (*expected[-1][:3], True)  # `contents` ends an episode that is open.
     obs, next_obs, terminated, truncated = map(np.array, zip(*expected, strict=True))
     assert terminated.any() and (truncated & ~terminated).any()
     np.testing.assert_array_equal(stored.obs, obs)
