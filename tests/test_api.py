@@ -1,6 +1,5 @@
 """The public names and signatures, which released programs depend on."""
 
-import ast
 import dataclasses
 import importlib.metadata
 import inspect
@@ -38,9 +37,10 @@ def surface():
             yield f"{name}: {value.__base__.__name__}"
         else:
             yield name + signature(value)
-    for name, _ in inspect.getmembers(jreplay.Buffer, lambda x: isinstance(x, property)):
-        if not name.startswith("_"):
-            yield f"jreplay.Buffer.{name}"
+    for kind in (jreplay.Buffer, jreplay.Memory):
+        for name, _ in inspect.getmembers(kind, lambda x: isinstance(x, property)):
+            if not name.startswith("_"):
+                yield f"jreplay.{kind.__name__}.{name}"
     for module in DROP_IN_MODULES:
         yield from (f"{module.__name__}.{name}" for name in module.__all__)
     for name, method in inspect.getmembers(jreplay.Memory, inspect.isroutine):
@@ -48,40 +48,8 @@ def surface():
             yield f"jreplay.Memory.{name}{signature(method)}"
 
 
-def parameters(line):
-    """Returns a line's name, its positional parameters, and its keyword-only ones."""
-    name, _, text = line.partition("(")
-    arguments = ast.parse(f"def f({text}: pass").body[0].args
-    positional = [x.arg for x in arguments.posonlyargs + arguments.args]
-    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
-    keywords = zip([x.arg for x in arguments.kwonlyargs], arguments.kw_defaults, strict=True)
-    shown = [
-        [(x, d and ast.unparse(d)) for x, d in part]
-        for part in (zip(positional, defaults, strict=True), keywords)
-    ]
-    return name, shown[0], set(shown[1])
-
-
-def extends(new, old):
-    """Whether the new signature is the old one with more keywords, all of which have defaults."""
-    if "(" not in new or "(" not in old:
-        return False
-    (*head, keywords), (*old_head, old_keywords) = parameters(new), parameters(old)
-    has_defaults = all(default for _, default in keywords - old_keywords)
-    return head == old_head and keywords >= old_keywords and has_defaults
-
-
 def test_the_api_is_as_pinned():
-    """A signature that gains a keyword gets a second line, and the first stays."""
-    pinned, current = (ROOT / "tests/api.txt").read_text().splitlines(), list(surface())
-    assert [line for line in current if line not in pinned] == []
-    for old in set(pinned) - set(current):
-        assert any(extends(new, old) for new in current), old
-
-
-@pytest.mark.parametrize("new", ["f(a, *, b=2)", "f(a, c=1, *, b=1)", "f(a, *, b=1, c)", "f(a)"])
-def test_a_change_that_breaks_callers_is_noticed(new):
-    assert extends("f(a, *, c=0, b=1)", "f(a, *, b=1)") and not extends(new, "f(a, *, b=1)")
+    assert sorted(surface()) == sorted((ROOT / "tests/api.txt").read_text().splitlines())
 
 
 def test_nothing_else_looks_public():

@@ -44,7 +44,7 @@ def _without_gradient(name: str, value: jax.Array) -> jax.Array:
 def _(name: str, values: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
     raise TypeError(
         f"{name} is stored as {values[0].dtype}, through which a buffer cannot carry a gradient. "
-        "Give the example at init float32 there, or write jax.lax.stop_gradient of the value."
+        "Give the example float32 there, or write jax.lax.stop_gradient of the value."
     )
 
 
@@ -182,7 +182,7 @@ class Field:
         if has_32_bits and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
             numbers = "integers" if _kind(self.dtype) == 1 else "floats"
             return f"JAX stores 64-bit {numbers} only with jax_enable_x64."
-        return "Give the example at init a wider dtype."
+        return "Give the example a wider dtype."
 
     def check(self, name: str, array: Any, mask: Any = None) -> Any:
         """Refuses a dtype or concrete value that does not fit. Casts and copies NumPy arrays."""
@@ -192,12 +192,12 @@ class Field:
         if got is None or wanted is None:
             raise TypeError(
                 f"{name} is stored as {self.dtype}, got {array.dtype}. Write the kind of key that "
-                "the example at init had: jax.random.key_data and wrap_key_data convert them."
+                "the example had: jax.random.key_data and wrap_key_data convert them."
             )
         if got > max(wanted, 2 if self.flag else 1):
             raise TypeError(
                 f"{name} is stored as {self.dtype}, got {array.dtype}, which would lose "
-                "information. Cast it, or give the example at init the dtype that you write."
+                "information. Cast it, or give the example the dtype that you write."
             )
         if is_traced(array):
             return array
@@ -328,7 +328,7 @@ class LeadingAxes:
             fix = "It has no time axis: use add for a single step."
         elif not self.timed and got[1:] == each and got:
             fix = "It has one axis too many: use extend for several steps"
-            fix += "." if self.streams else ", or init with streams=N for several environments."
+            fix += "." if self.streams else ", or streams=N for a vector environment, even of one."
         elif self.streams and got[len(time) :] == own:
             fix = f"The stream axis is missing: this buffer has streams={self.streams}."
         elif self.timed and got[1:] == each:
@@ -336,7 +336,7 @@ class LeadingAxes:
         elif self.timed and got[: len(self.streams)] + got[len(self.streams) + 1 :] == each:
             fix = "Time comes first, as lax.scan stacks it: move that axis to the front."
         else:
-            fix = "Nothing is broadcast, and the example at init has no stream or time axis."
+            fix = "Nothing is broadcast, and the example has no stream or time axis."
         expected = f"({', '.join(map(str, time + each))}{',' * (len(time + each) == 1)})"
         raise ValueError(f"{name} must have shape {expected}, got {got}. {fix}")
 

@@ -59,7 +59,7 @@ def check_transition(transition: Transition, q: jax.Array, *, team: bool = False
     if not jnp.issubdtype(transition.action.dtype, jnp.integer):
         raise TypeError(
             f"The transition's action must be an integer, got {transition.action.dtype}. "
-            "Give the example at init an integer action."
+            "Give the example an integer action."
         )
 
 

@@ -85,6 +85,12 @@ class Memory:
         samples_per_insert: Makes threads that add and threads that sample wait for each other, so
             that so many rows are drawn for each item. A number, or a `RateLimit`.
 
+    Attributes:
+        capacity: As in `Buffer`, or None if the memory grows.
+        streams: As in `Buffer`.
+        view: As in `Buffer`.
+        sampler: As in `Buffer`. To change it, call `set_sampler`.
+
     Examples:
         >>> memory = jreplay.Memory(1000, sampler=jreplay.Prioritized())
         >>> for i in range(10):
@@ -157,6 +163,29 @@ class Memory:
             memory._state = state_from(buffer, memory._device, memory._storage)
         memory._set_limit(limit)
         return memory
+
+    @property
+    def capacity(self) -> int | None:
+        return self._capacity
+
+    @property
+    def streams(self) -> Shape:
+        return self._options["streams"]
+
+    @property
+    def view(self) -> View:
+        return self._setting("view")
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._setting("sampler")
+
+    def _setting(self, name: str) -> Any:
+        """Returns a copy, because the next write donates the buffer's own arrays."""
+        with self._alone():
+            state = self._state
+            setting = getattr(state.stage.buffer(), name) if state else self._options[name]
+            return jax.tree.map(lambda x: to_host(x).copy(), setting)
 
     def _seed(self, seed: Any, *, is_sharded: bool) -> None:
         self._is_seeded = seed is not None

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import shutil
+import sys
 import weakref
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,9 @@ class Directory(Storage):
     option, least_bytes = "directory", 64
 
     def __init__(self, path: Any) -> None:
-        import fcntl  # Windows has none, and must still import jreplay.
+        if sys.platform == "win32":
+            raise ValueError("directory needs Linux or macOS. On Windows, use compress=True.")
+        import fcntl
 
         self._root = root = checks.local_path("directory", path)
         if root.exists() and not root.is_dir():

@@ -125,7 +125,7 @@ class EpisodeView(View):
             if not isinstance(flag, Field) or flag.shape != ():
                 raise ValueError(
                     f"example.{name} must be one flag, got {_shapes(flag)}. The example has no "
-                    "stream axis: pass one environment's step, and streams=N to init. "
+                    "stream axis: for a vector environment, even of one, pass streams=N. "
                     "Agents that are sampled together share their flags."
                 )
         if not _are_alike(fields.obs, fields.next_obs):

@@ -54,7 +54,7 @@ class Windows(View):
             raise TypeError(
                 f"{name} is stored as {stored}, got traced {got}, which may not fit. Leaving out "
                 "such an item would join items of Windows that do not follow each other. Clip it "
-                f"and cast it to {stored}, or give the example at init a wider dtype."
+                f"and cast it to {stored}, or give the example a wider dtype."
             )
 
     @property

@@ -1,49 +1,25 @@
-"""Pickles and train states that release 0.1 wrote must open, and go on working, for good."""
+"""Pickles and train states that commit d90e89f wrote must open, and go on working, for good."""
 
 import functools
-import gzip
 import pickle
 from pathlib import Path
 
-import flax.serialization
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
 import jreplay.dqn
 from jreplay._kernels import platforms
+from tests.compat import stored
 from tests.data.release_0_1 import recipes
 from tests.helpers.networks import HAS_NNX
-from tests.helpers.scenario import (
-    Scenario,
-    add_to,
-    as_item,
-    check,
-    check_batch,
-    check_contents,
-    extend_to,
-)
+from tests.helpers.scenario import check, check_batch
 
 FOLDER = Path(recipes.__file__).parent
 # What the release's own reservoir held after 20 offers, and after 40.
 KEPT_OF_20, KEPT_OF_40 = [4, 5, 11, 16], [16, 30, 33, 38]
-
-
-def read(name):
-    return gzip.decompress((FOLDER / f"{name}.gz").read_bytes())
-
-
-def unpickled(name):
-    try:
-        return pickle.loads(read(f"{name}.pickle"))
-    except ModuleNotFoundError as error:
-        # JAX pickles a tree structure or a key under the name of a private module, which a JAX
-        # older than the writer's may lack. The release never ran on those.
-        if jax.__version_info__ >= (0, 10, 2) or error.name.split(".")[0] not in ("jax", "jaxlib"):
-            raise
-        pytest.skip(f"JAX 0.10.2 pickled a class of {error.name}, which this older JAX lacks")
+unpickled = functools.partial(stored.unpickle, FOLDER)
 
 
 @pytest.fixture(scope="module")
@@ -55,15 +31,7 @@ def train_states():
     # The two kinds of network have the same arrays.
     learner = recipes.nnx_learner() if HAS_NNX else recipes.linen_learner(recipes.MOMENTUM)
     target = {"learner": learner, "buffers": buffers}
-
-    def restore(source):
-        if source == "flax":
-            return flax.serialization.from_bytes(target, read("train_state.msgpack"))
-        with ocp.StandardCheckpointer() as checkpointer:
-            state = checkpointer.restore(FOLDER / "train_state_orbax", target)
-        return jax.device_get(state)  # Arrays bound to a device would compile every verb anew.
-
-    return functools.cache(restore)
+    return functools.cache(lambda source: stored.restore(FOLDER, "train_state", source, target))
 
 
 @pytest.fixture(params=["pickle", "flax", "orbax"])
@@ -74,38 +42,11 @@ def released(request, train_states):
     return train_states(request.param)["buffers"].get
 
 
-def replayed(name):
-    """Returns a source of more input, and a reference that took what the release's buffer did."""
-    capacity, steps, options = recipes.BUFFERS[name]
-    view, sampler = options.get("view", jreplay.Items()), options.get("sampler", jreplay.Uniform())
-    scenario = Scenario(0, view, sampler, capacity, (2,), reject="when_full" in options)
-    scenario.uid = 2 * steps
-    reference = scenario.reference()
-    if reference.episodic:  # The release let each obs replace the next_obs before it.
-        reference.view = view.replace(check_joins=False)
-    extend_to(reference, *recipes.history(steps))
-    reference.view = view
-    return scenario, reference
-
-
 @pytest.mark.parametrize("name", recipes.BUFFERS)
 def test_a_buffer_holds_what_was_put_in_and_goes_on(name, released):
     buffer, batch = released(name), unpickled(f"{name}_batch")
-    scenario, reference = replayed(name)
-    uids = check_batch(reference, batch)
-    check(reference, scenario.look(buffer, 0))
-    check_contents(reference, buffer)
-
-    # The old ids find their steps at first, and go stale as those are overwritten.
-    for turn in range(12):
-        errors = scenario.priorities(recipes.BATCH)
-        buffer = jreplay.update(buffer, batch.id, errors)
-        reference.update(uids, errors.tolist())
-        step, mask, priority = scenario.steps(), np.ones(2, bool), scenario.priorities(2)
-        buffer = jreplay.add(buffer, as_item(step, scenario.view), mask=mask, priority=priority)
-        add_to(reference, step, mask, priority)
-        check(reference, scenario.look(buffer, turn))
-    check_contents(reference, buffer)
+    scenario, reference = stored.replayed(*recipes.BUFFERS[name])
+    stored.check_goes_on(buffer, scenario, reference, batch.id, check_batch(reference, batch))
 
 
 def test_a_reservoir_remembers_its_key_and_its_offers(released):
@@ -125,7 +66,8 @@ def test_a_reservoir_remembers_its_key_and_its_offers(released):
 
 
 def test_a_pickled_buffer_can_be_saved_and_pickled_again(tmp_path):
-    buffer, (scenario, reference) = unpickled("transitions"), replayed("transitions")
+    buffer = unpickled("transitions")
+    scenario, reference = stored.replayed(*recipes.BUFFERS["transitions"])
     jreplay.save(tmp_path, buffer)
     for again in (jreplay.load(tmp_path), pickle.loads(pickle.dumps(buffer))):
         check(reference, scenario.look(again, 0))
@@ -196,13 +138,7 @@ def test_a_column_of_packed_integers(source):
     numbers = np.arange(-8, 8).astype(jax.numpy.int4)
     with platforms.forced("cpu"):
         target = jreplay.init(numbers[0], 20)
-    if source == "orbax":
-        with ocp.StandardCheckpointer() as checkpointer:
-            buffer = checkpointer.restore(FOLDER / "int4_orbax", target)
-    elif source == "flax":
-        buffer = flax.serialization.from_bytes(target, read("int4.msgpack"))
-    else:
-        buffer = unpickled("int4")
+    buffer = stored.restore(FOLDER, "int4", source, target)
     held = jreplay.contents(jreplay.extend(buffer, numbers[:6]))
     assert held.dtype == numbers.dtype
     assert held.tolist() == [*range(-6, 8), *range(-8, -2)]

@@ -1,5 +1,7 @@
 """Whatever `save` accepts must load. It refuses the rest before it touches the folder."""
 
+import collections
+import enum
 import subprocess
 import sys
 from pathlib import Path
@@ -121,3 +123,12 @@ print(jreplay.contents(restored).tolist(), "jreplay.dqn" in sys.modules)
     root = Path(jreplay.__file__).parents[1]
     result = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True)
     assert result.stdout.decode().strip() == "[0, 1, 2] False", result.stderr.decode()
+
+
+@pytest.mark.parametrize("key", [enum.Enum("Unit", ["m"]).m, ("a", 1), None])
+def test_an_ordered_dict_whose_keys_are_not_saved_needs_like(key, tmp_path):
+    example = collections.OrderedDict({key: 0})
+    jreplay.save(tmp_path, jreplay.add(jreplay.init(example, 2), example))
+    with pytest.raises(ValueError, match="Pass like="):
+        jreplay.load(tmp_path)
+    assert list(jreplay.contents(jreplay.load(tmp_path, like=jreplay.init(example, 2)))) == [key]

@@ -357,3 +357,26 @@ def test_a_sharded_memory_can_be_copied_but_not_pickled():
 def test_a_first_list_of_items_is_not_read_as_one_item():
     with pytest.raises(TypeError, match=r"got a list.*np\.stack"):
         jreplay.Memory(8).extend([np.zeros(4)] * 3)
+
+
+@pytest.mark.parametrize("made_from", ["options", "example", "buffer"])
+def test_the_settings_can_be_read_and_outlive_later_writes(made_from):
+    options = {"streams": 3, "view": jreplay.Transitions(n=2, gamma=0.5), "sampler": EXACT}
+    if made_from == "buffer":
+        memory = Memory.from_buffer(jreplay.init(step(0), 10, **options))
+    else:
+        memory = Memory(10, example=step(0) if made_from == "example" else None, **options)
+    view, sampler = memory.view, memory.sampler
+    assert (memory.capacity, memory.streams) == (12, (3,))
+
+    memory.add(jax.tree.map(lambda x: np.full(3, x), step(0)))
+    memory.set_sampler(jreplay.Uniform())
+    memory.resize(None)
+    assert (view, sampler) == (options["view"], EXACT)
+    assert (memory.capacity, memory.sampler) == (None, jreplay.Uniform())
+
+
+def test_a_vector_environment_of_one_is_told_to_pass_streams():
+    memory = Memory(10, view=jreplay.Transitions())
+    with pytest.raises(ValueError, match="even of one, pass streams=N"):
+        memory.add(jax.tree.map(lambda x: np.full(1, x), step(0)))

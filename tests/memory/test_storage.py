@@ -226,3 +226,9 @@ def test_options_that_cannot_work_are_refused(tmp_path):
     assert caught[0].filename == __file__
     memory.add(7)
     assert memory.contents().tolist() == [7]
+
+
+def test_a_directory_on_windows_is_refused_with_the_alternative(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="use compress=True"):
+        patch.setattr("sys.platform", "win32")
+        Memory(10, directory=tmp_path)

@@ -1,5 +1,6 @@
 """The structure, shapes and dtypes of an item, as JSON and back."""
 
+import collections
 import enum
 import json
 from collections.abc import Container, Iterable, Iterator
@@ -56,6 +57,8 @@ def describe(node: PyTree) -> Json:
     else:
         static = cast(Any, structure).node_data()[1]
         head = {"type": "other", "class": kind.__name__, "static": list(_plain_values(static))}
+        if kind is collections.OrderedDict and not all(map(_is_plain, node)):
+            head["class"] = "collections.OrderedDict"  # Or `rebuild` would give enums as strings.
     return head | {"children": [[name, describe(child)] for name, child in named]}
 
 
@@ -106,7 +109,7 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
         return Field(tuple(node["shape"]), versions.key_dtype(node["impl"]))
     if kind in ("array", "flag"):
         return Field(tuple(node["shape"]), jnp.dtype(node["dtype"]), flag=kind == "flag")
-    if kind == "other":
+    if kind == "other" and not _is_ordered_dict(node):
         raise ValueError(
             f"{name} was saved as {_show(node)}, which a checkpoint cannot rebuild because it "
             "holds no code. Pass like=, made with the arguments that the saved buffer had at init."
@@ -119,7 +122,15 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
         return record(**{f.name: children.get(f.name) for f in dataclass_fields(record)})
     if kind == "dict":
         return children
+    if kind == "other":
+        return collections.OrderedDict(zip(node["static"], children.values(), strict=True))
     return list(children.values()) if kind == "list" else tuple(children.values())
+
+
+def _is_ordered_dict(node: Json) -> bool:
+    """Its static values are its keys, unless `_plain_values` has split or dropped some."""
+    names = [name for name, _ in node["children"]]
+    return node["class"] == "OrderedDict" and list(map(str, node["static"])) == names
 
 
 def _as_key(key: Any) -> Any:
