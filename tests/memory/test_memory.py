@@ -361,7 +361,9 @@ def test_a_first_list_of_items_is_not_read_as_one_item():
 
 @pytest.mark.parametrize("made_from", ["options", "example", "buffer"])
 def test_the_settings_can_be_read_and_outlive_later_writes(made_from):
-    options = {"streams": 3, "view": jreplay.Transitions(n=2, gamma=0.5), "sampler": EXACT}
+    # They come back as float32, which holds these values exactly.
+    settings = jreplay.Transitions(n=2, gamma=0.5), EXACT.replace(beta=0.25)
+    options = {"streams": 3, "view": settings[0], "sampler": settings[1]}
     if made_from == "buffer":
         memory = Memory.from_buffer(jreplay.init(step(0), 10, **options))
     else:
@@ -372,7 +374,7 @@ def test_the_settings_can_be_read_and_outlive_later_writes(made_from):
     memory.add(jax.tree.map(lambda x: np.full(3, x), step(0)))
     memory.set_sampler(jreplay.Uniform())
     memory.resize(None)
-    assert (view, sampler) == (options["view"], EXACT)
+    assert (view, sampler) == settings
     assert (memory.capacity, memory.sampler) == (None, jreplay.Uniform())
 
 
