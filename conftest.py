@@ -99,6 +99,14 @@ def exact_products():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """JAX keeps what it compiles, which would grow each worker by half a gigabyte a minute."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     from tests.helpers.networks import nnx  # Helpers must load after `register_assert_rewrite`.
