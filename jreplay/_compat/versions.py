@@ -25,6 +25,9 @@ work to other threads, but its gathers of rows wait for one cache miss at a time
 TRANSPOSES_STACKS = _JAX < (0, 10)
 """Whether XLA:CPU transposes a whole array to use indices that the members of a `vmap` share."""
 
+FOLDS_RUNNING_SUMS = _JAX < (0, 10)
+"""Whether XLA sums a long constant while it compiles, which takes over 10 s for a million rows."""
+
 CPU_ORDERS_WRITES = _JAX >= (0, 12, 2)
 """Whether XLA:CPU can by itself put a write to an array after the reads that do not feed it."""
 

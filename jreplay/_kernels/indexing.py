@@ -118,7 +118,10 @@ def count(flags: jax.Array, axis: int | None = None) -> jax.Array:
 def running_sum(values: jax.Array) -> jax.Array:
     """Returns the inclusive sums along the first axis as int32."""
     values = values.astype(jnp.int32)
-    return values if len(values) == 1 else lax.cumsum(values)
+    if len(values) == 1:
+        return values
+    # The default mask is a constant.
+    return lax.cumsum(lax.optimization_barrier(values) if versions.FOLDS_RUNNING_SUMS else values)
 
 
 def running_max(start: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,8 @@
 """What the compiled cycle of add, sample and update holds, on CPU and lowered for accelerators."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +130,12 @@ def test_in_one_layout_the_kernels_of_a_gpu_give_the_results_of_a_cpu(view, monk
     monkeypatch.setattr(versions, "CPU_FUSES_LOOPS", True)
     monkeypatch.setattr(Layout, "of", lambda device: Layout.CPU)
     jax.tree.map(np.testing.assert_array_equal, run("cpu"), run("gpu"))
+
+
+@pytest.mark.parametrize("view", [jreplay.Items(), jreplay.Transitions(n=3)], ids=repr)
+def test_a_long_extend_leaves_the_compiler_no_long_constant_to_work_out(view):
+    length = 2**14
+    buffer = jreplay.init(steps(), CAPACITY, view=view)
+    program = jax.jit(jreplay.extend).lower(buffer, steps(length)).compile().as_text()
+    shapes = re.findall(r"\[([\d,]*)\]\S* constant\(", program)
+    assert max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes) < length // 16
