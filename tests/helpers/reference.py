@@ -32,6 +32,8 @@ class Reference:
         self.episodic = not isinstance(view, jreplay.Items | jreplay.Windows)
         self.streams = range(streams)
         self.stale = self.nonfinite = self.rejected = self.misfits = 0
+        self.keeps_earlier = False
+        """Which of two observations that differ only by rounding is kept."""
         self.clear()
 
     def clear(self):
@@ -89,7 +91,9 @@ class Reference:
             if not self.open[s]:
                 places.append(Place(number=places[-1].number + 1 if places else 0))
             place = places[-1]
-            place.obs, place.step = step["obs"], dict(step)
+            if not (self.open[s] and self.view.check_joins and self.keeps_earlier):
+                place.obs = step["obs"]
+            place.step = step | {"obs": place.obs}
             places.append(Place(obs=step["next_obs"], time=place.time + 1, number=place.number + 1))
             self.open[s] = not (step["terminated"] or step["truncated"])
         del places[: -self.slots]

@@ -24,8 +24,6 @@ from tests.helpers.scenario import (
 )
 from tests.helpers.seeded import pick, random_sampler, random_scenario
 
-# The scenario's observations do not join up, to show which of them a buffer keeps.
-pytestmark = pytest.mark.filterwarnings("ignore:A step's obs is not the next_obs")
 UNBOUNDED = 10**6
 
 
@@ -39,6 +37,7 @@ class Twins:
         self.capacities = [scenario.capacity, least * math.prod(scenario.streams)]
         self.samplers = [scenario.sampler, random_sampler(rng, "uniform")]
         self.reference = scenario.reference()
+        self.reference.keeps_earlier = storage is not dict  # Its row is stored already.
         self.memory = Memory(
             None if grows else scenario.capacity,
             streams=scenario.streams,
