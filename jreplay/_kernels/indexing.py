@@ -120,8 +120,11 @@ def running_sum(values: jax.Array) -> jax.Array:
     values = values.astype(jnp.int32)
     if len(values) == 1:
         return values
-    # The default mask is a constant.
-    return lax.cumsum(lax.optimization_barrier(values) if versions.FOLDS_RUNNING_SUMS else values)
+    if versions.FOLDS_RUNNING_SUMS:
+        # The default mask is a constant. JAX 0.5's `shard_map` fails on a barrier of literals
+        # alone, so an array goes along.
+        values, _ = lax.optimization_barrier((values, np.zeros(1, np.int32)))
+    return lax.cumsum(values)
 
 
 def running_max(start: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
