@@ -38,7 +38,8 @@ def find_cuts(
     is_first = previous < 0
     fails = lost
     if newest is not None:
-        first_obs = _at(steps.obs, first_true(mask.T))
+        # The mask alone would do, but XLA would spend seconds searching a long constant one.
+        first_obs = _at(steps.obs, first_true((mask & is_first).T))
         jumps = _differ(first_obs, newest, 1)[None]
         if length > 1:
             jumps = jnp.where(is_first, jumps, _differ(steps.obs, _at(steps.next_obs, previous), 2))
