@@ -1,5 +1,6 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
+from jreplay._base.pickles import register_old_names as _register_old_names
 from jreplay._base.records import (
     Batch,
     Entries,
@@ -9,7 +10,6 @@ from jreplay._base.records import (
     Step,
     Transition,
 )
-from jreplay._compat.pickles import register_old_names as _register_old_names
 from jreplay._core.access import entries, read, rewrite
 from jreplay._core.buffer import Buffer, init
 from jreplay._core.contents import contents
@@ -29,12 +29,11 @@ from jreplay._core.verbs import (
     update,
     with_sampler,
 )
+from jreplay._datasets.arrays import from_arrays
+from jreplay._datasets.episodes import from_minari
+from jreplay._datasets.vault import from_vault
 from jreplay._debug.in_place import assert_in_place
 from jreplay._debug.plot import plot
-from jreplay._io.checkpoint.verbs import load, save
-from jreplay._io.datasets.arrays import from_arrays
-from jreplay._io.datasets.episodes import from_minari
-from jreplay._io.datasets.vault import from_vault
 from jreplay._memory.limiter import ClosedError, RateLimit
 from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
@@ -42,6 +41,7 @@ from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
+from jreplay._saving.verbs import load, save
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View

@@ -38,7 +38,7 @@ def test_imports_point_one_way():
     ("pattern", "owner"),
     [
         (r"\._(shard|config|stacked)\b|\b_(shard|config)=", "_core/"),
-        (r"__version_info__|\.__version__", "_compat/versions.py"),
+        (r"__version_info__|\.__version__", "_base/versions.py"),
         (r"platform_dependent|by_platform|is Layout\.|default_backend\(\) ==", "_kernels/"),
     ],
     ids=["private fields of a buffer", "checks of versions", "platforms"],

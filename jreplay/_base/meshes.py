@@ -11,9 +11,9 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jreplay._base import versions
 from jreplay._base.checks import is_traced
 from jreplay._base.pytree import PyTree
-from jreplay._compat import versions
 
 
 def _explicit_mesh(values: PyTree) -> Any:

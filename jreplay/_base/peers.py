@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.bits import bitwise
 from jreplay._base.pytree import PyTree
-from jreplay._compat import versions
 
 
 @dataclasses.dataclass(frozen=True)

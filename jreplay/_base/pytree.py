@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jreplay._compat import pickles
+from jreplay._base import pickles
 
 PyTree: TypeAlias = Any
 

@@ -132,7 +132,7 @@ def _register_with_flax(number_of_types: int) -> None:
 
     The argument makes it run again after a new subclass has been defined.
     """
-    from jreplay._io.flax_state import register
+    from jreplay._saving.train_states import register
 
     register()
 

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jreplay._base import checks
+from jreplay._base import checks, versions
 from jreplay._base.meshes import split_by_compiler
 from jreplay._base.peers import Peers, manual_axes
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
-from jreplay._compat import versions
 from jreplay._kernels import Layout
 from jreplay._views.base import View
 

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jreplay._base import checks
+from jreplay._base import checks, versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Field, is_key
-from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.running import ask
 from jreplay._core.shard import Shard

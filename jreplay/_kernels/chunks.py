@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._compat import versions
 from jreplay._kernels.indexing import iota
 from jreplay._kernels.platforms import by_platform
 from jreplay._kernels.stacks import largest_in_stack

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._compat import versions
 from jreplay._kernels.indexing import NOWHERE, count, iota, take
 from jreplay._kernels.platforms import by_platform
 from jreplay._kernels.stacks import largest_in_stack

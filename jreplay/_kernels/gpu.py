@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._compat import versions
 from jreplay._kernels.indexing import count
 from jreplay._kernels.platforms import by_platform
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jreplay._compat import versions
+from jreplay._base import versions
 from jreplay._kernels.platforms import by_platform
 
 NOWHERE = np.int32(2**31 - 1)

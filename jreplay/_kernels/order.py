@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, static
-from jreplay._compat import versions
 from jreplay._kernels.cpu import materialize
 from jreplay._kernels.gpu import once
 from jreplay._kernels.indexing import NOWHERE, iota, put, put_distinct, running_sum, take

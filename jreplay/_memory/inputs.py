@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jreplay._base import checks
+from jreplay._base import checks, versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import LeadingAxes, Shape, as_array, check_nesting, is_key
-from jreplay._compat import versions
 
 _CONFIG: Any = jax.config
 _SHAPES_ON_DEVICE = 4

@@ -18,10 +18,10 @@ from jreplay._base.warn import warn
 from jreplay._core.buffer import Buffer, state_of
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
-from jreplay._io.checkpoint import arrays
 from jreplay._memory.inputs import to_host
 from jreplay._memory.record import is_plain
 from jreplay._memory.storage import Storage
+from jreplay._saving import arrays
 from jreplay._stores.saved import Arrays
 from jreplay._views.base import EpisodeView, View
 

@@ -17,13 +17,13 @@ from jreplay._base.signals import Deferred
 from jreplay._core import access, verbs
 from jreplay._core.buffer import Buffer, config_of, static_view
 from jreplay._core.config import Config
-from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._memory import placement
 from jreplay._memory.continuity import latest_steps
 from jreplay._memory.inputs import read_on_host, to_host
 from jreplay._memory.offload import Offload, Offloaded
 from jreplay._memory.state import State
 from jreplay._memory.storage import Storage
+from jreplay._saving import verbs as checkpoint
 
 _SWEEPS_PER_LAP = 16
 """A sweep visits every slot. Between two, a pool may outgrow the capacity by this share of it."""

@@ -13,8 +13,8 @@ from jreplay._base import checks
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, format_bytes
 from jreplay._core.config import layout_on
-from jreplay._io.checkpoint.placement import Placement
 from jreplay._kernels import Layout
+from jreplay._saving.placement import Placement
 
 _MARGIN = 2**20
 

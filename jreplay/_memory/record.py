@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.schema import Field, Schema, Shape, is_key
-from jreplay._compat import versions
 from jreplay._stores.columns import encoded
 
 

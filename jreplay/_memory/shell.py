@@ -16,12 +16,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jreplay._base import checks
+from jreplay._base import checks, versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries, Stats
 from jreplay._base.schema import LeadingAxes, Shape, check_mask
 from jreplay._base.signals import Deferred
-from jreplay._compat import versions
 from jreplay._core import mixing, verbs
 from jreplay._core.buffer import (
     Buffer,
@@ -36,7 +35,6 @@ from jreplay._core.buffer import (
 )
 from jreplay._core.config import check_capacity, check_streams
 from jreplay._debug.plot import plot
-from jreplay._io.checkpoint import verbs as checkpoint
 from jreplay._memory import placement, processes
 from jreplay._memory.inputs import check_untraced, example_from, read_on_host, to_host
 from jreplay._memory.limiter import ClosedError, Limiter, RateLimit, check_limit, check_timeout
@@ -46,6 +44,7 @@ from jreplay._memory.state import State
 from jreplay._memory.storage import Directory, Storage, check_storage
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
+from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View

@@ -16,8 +16,8 @@ from typing import Any
 
 import jax
 
+from jreplay._base import versions
 from jreplay._base.signals import Deferred
-from jreplay._compat import versions
 from jreplay._core.buffer import Buffer, config_of, state_of, static_view
 from jreplay._memory import calls
 from jreplay._memory.calls import Call

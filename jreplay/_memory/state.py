@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jreplay._base import versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries
 from jreplay._base.schema import Shape, as_array
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
-from jreplay._compat import versions
 from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import Config, check_capacity

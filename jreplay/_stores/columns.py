@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Field, Schema, Shape, is_key, is_narrow_float
-from jreplay._compat import versions
 from jreplay._kernels import NOWHERE, Layout, fetch, fetch_windows, put_all, put_distinct, take
 
 

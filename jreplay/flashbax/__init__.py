@@ -1,6 +1,7 @@
 """flashbax's interface on jreplay's buffers: `import jreplay.flashbax as fbx`."""
 
-from jreplay._dropin.makers import (
+from jreplay.flashbax import buffers, utils
+from jreplay.flashbax._makers import (
     make_flat_buffer,
     make_item_buffer,
     make_prioritised_flat_buffer,
@@ -9,8 +10,7 @@ from jreplay._dropin.makers import (
     make_trajectory_buffer,
     make_trajectory_queue,
 )
-from jreplay._dropin.mixer import make_mixer
-from jreplay.flashbax import buffers, utils
+from jreplay.flashbax._mixer import make_mixer
 from jreplay.flashbax.buffers import (
     flat_buffer,
     item_buffer,

@@ -1,5 +1,5 @@
 """The names that scripts import from `flashbax.utils`."""
 
-from jreplay._dropin.time_axis import get_timestep_count, get_tree_shape_prefix
+from jreplay.flashbax._time_axis import get_timestep_count, get_tree_shape_prefix
 
 __all__ = ["get_timestep_count", "get_tree_shape_prefix"]

@@ -15,8 +15,8 @@ import pytest
 
 import jreplay
 import jreplay.dqn
-from jreplay._io.checkpoint import description, verbs
 from jreplay._kernels import platforms
+from jreplay._saving import description, verbs
 from tests.helpers.devices import cpus
 from tests.helpers.pytrees import assert_same
 from tests.helpers.runs import STEP, play, random_turn, turn

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._io.checkpoint import parts
+from jreplay._saving import parts
 
 MANIFEST = "jreplay-checkpoint.json"
 

@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
-from jreplay._io.checkpoint import description, verbs
+from jreplay._saving import description, verbs
 from tests.helpers.pytrees import assert_same
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint_v1"

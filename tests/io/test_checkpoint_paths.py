@@ -4,7 +4,7 @@ from pathlib import Path, PureWindowsPath
 
 import pytest
 
-from jreplay._io.checkpoint.folder import check_path
+from jreplay._saving.folder import check_path
 
 
 @pytest.mark.parametrize("to_write", [False, True])

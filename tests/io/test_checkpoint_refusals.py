@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import jreplay
-from jreplay._io.checkpoint import claims, verbs
+from jreplay._saving import claims, verbs
 from jreplay._stores.eviction import Rule
 from tests.helpers.versions import enable_x64
 

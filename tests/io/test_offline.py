@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._io.datasets import loader
-from jreplay._io.datasets.rows import Column, take
+from jreplay._datasets import loader
+from jreplay._datasets.rows import Column, take
 from tests.helpers.datasets import ENDINGS, assert_holds, closed, columns, episodes, stacked
 from tests.helpers.devices import over
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._io.datasets import loader
+from jreplay._datasets import loader
 from tests.helpers.datasets import assert_holds, closed, columns
 from tests.helpers.devices import over
 

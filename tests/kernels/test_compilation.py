@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._compat import versions
+from jreplay._base import versions
 from jreplay._kernels import Layout, platforms
 from tests.helpers.setups import SAMPLERS, VIEWS
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jreplay._compat import versions
+from jreplay._base import versions
 from jreplay._kernels import (
     NOWHERE,
     fetch,

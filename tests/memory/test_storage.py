@@ -12,7 +12,7 @@ import pytest
 
 import jreplay
 from jreplay import Memory
-from jreplay._compat import versions
+from jreplay._base import versions
 from jreplay._memory import pools
 
 SIDE, STREAMS = 32, 2

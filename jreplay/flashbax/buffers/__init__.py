@@ -1,6 +1,6 @@
 """The names of `flashbax.buffers`."""
 
-from jreplay._dropin.makers import (
+from jreplay.flashbax._makers import (
     make_flat_buffer,
     make_item_buffer,
     make_prioritised_flat_buffer,
@@ -9,7 +9,7 @@ from jreplay._dropin.makers import (
     make_trajectory_buffer,
     make_trajectory_queue,
 )
-from jreplay._dropin.mixer import make_mixer
+from jreplay.flashbax._mixer import make_mixer
 from jreplay.flashbax.buffers import (
     flat_buffer,
     item_buffer,

@@ -1,7 +1,7 @@
 """The names that scripts import from `flashbax.buffers.prioritised_flat_buffer`."""
 
-from jreplay._dropin.makers import make_prioritised_flat_buffer
-from jreplay._dropin.records import (
+from jreplay.flashbax._makers import make_prioritised_flat_buffer
+from jreplay.flashbax._records import (
     ExperiencePair,
     Indices,
     PrioritisedTrajectoryBuffer,
@@ -9,7 +9,7 @@ from jreplay._dropin.records import (
     Probabilities,
     TransitionSample,
 )
-from jreplay._dropin.state import PrioritisedTrajectoryBufferState
+from jreplay.flashbax._state import PrioritisedTrajectoryBufferState
 
 __all__ = [
     "ExperiencePair",

@@ -1,8 +1,8 @@
 """The names that scripts import from `flashbax.buffers.prioritised_trajectory_buffer`."""
 
-from jreplay._dropin.buffer_functions import can_sample
-from jreplay._dropin.makers import make_prioritised_trajectory_buffer
-from jreplay._dropin.records import (
+from jreplay.flashbax._buffer_functions import can_sample
+from jreplay.flashbax._makers import make_prioritised_trajectory_buffer
+from jreplay.flashbax._records import (
     BufferSample,
     BufferState,
     Indices,
@@ -13,7 +13,7 @@ from jreplay._dropin.records import (
     TrajectoryBuffer,
     TrajectoryBufferSample,
 )
-from jreplay._dropin.state import (
+from jreplay.flashbax._state import (
     Experience,
     PrioritisedTrajectoryBufferState,
     TrajectoryBufferState,

@@ -1,14 +1,14 @@
 """The names that scripts import from `flashbax.buffers.trajectory_buffer`."""
 
-from jreplay._dropin.buffer_functions import add, can_sample, init, sample
-from jreplay._dropin.makers import make_trajectory_buffer
-from jreplay._dropin.records import (
+from jreplay.flashbax._buffer_functions import add, can_sample, init, sample
+from jreplay.flashbax._makers import make_trajectory_buffer
+from jreplay.flashbax._records import (
     BufferSample,
     BufferState,
     TrajectoryBuffer,
     TrajectoryBufferSample,
 )
-from jreplay._dropin.state import Experience, TrajectoryBufferState
+from jreplay.flashbax._state import Experience, TrajectoryBufferState
 
 __all__ = [
     "BufferSample",

@@ -1,0 +1,92 @@
+"""The private names that pickles from earlier releases refer to.
+
+A pickle names the module and class of each object, and its attributes. When one of them moves or is
+renamed, add a line here. A field that holds arrays must never be renamed: Orbax and Flax find a
+train state's arrays by those names, and offer no place to translate them.
+"""
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+_MOVED_MODULES = {
+    "_buffer": "_core.buffer",
+    "_checkpoint": "_saving",
+    "_checkpoint.verbs": "_saving.verbs",
+    "_dropin": "flashbax",
+    "_dropin.adding": "flashbax._adding",
+    "_dropin.makers": "flashbax._makers",
+    "_dropin.mixer": "flashbax._mixer",
+    "_dropin.records": "flashbax._records",
+    "_dropin.state": "flashbax._state",
+    "_dropin.verbs": "flashbax._verbs",
+    "_in_place": "_debug.in_place",
+    "_io": "_saving",
+    "_io.checkpoint": "_saving",
+    "_io.checkpoint.verbs": "_saving.verbs",
+    "_io.datasets": "_datasets",
+    "_io.datasets.arrays": "_datasets.arrays",
+    "_io.datasets.episodes": "_datasets.episodes",
+    "_io.datasets.vault": "_datasets.vault",
+    "_layout": "_core.config",
+    "_learning": "dqn",
+    "_learning.heads": "dqn._heads",
+    "_learning.learner": "dqn._learner",
+    "_learning.networks": "dqn._networks",
+    "_learning.update": "dqn._update",
+    "_learning.values": "dqn._values",
+    "_offline": "_datasets",
+    "_offline.arrays": "_datasets.arrays",
+    "_offline.episodes": "_datasets.episodes",
+    "_peers": "_base.peers",
+    "_records": "_base.records",
+    "_ring": "_stores.ring",
+    "_samplers.order": "_kernels.order",
+    "_samplers.tree": "_kernels.heap_tree",
+    "_schema": "_base.schema",
+    "_shard": "_core.shard",
+    "_verbs": "_core.verbs",
+}
+_MOVED_CLASSES = {
+    "_layout.Layout": "_core.config.Config",
+    "_learning.learner.update": "dqn.update",
+    "_memory.Memory": "_memory.shell.Memory",
+    "_memory._refuse_load": "_memory.shell._refuse_load",
+    "_stores.eviction.Gate": "_stores.eviction.RejectRule",
+    "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
+    "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",
+    "_stores.tape.Reach": "_stores.tape.Extent",
+    "_verbs.contents": "_core.contents.contents",
+    "_verbs.resize": "_core.resizing.resize",
+}
+_RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
+
+
+def register_old_names() -> None:
+    """Lets `pickle` find every module and class under the name that a release gave it."""
+    for old in _MOVED_MODULES:
+        sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
+    for old in {*_MOVED_MODULES, *(name.rpartition(".")[0] for name in _MOVED_CLASSES)}:
+        vars(_module(old))["__getattr__"] = functools.partial(_find, old)
+
+
+def _find(module: str, name: str) -> Any:
+    """Imports only when asked, since `import jreplay` must not load the learner's libraries."""
+    if moved := _MOVED_CLASSES.get(f"{module}.{name}"):
+        module, _, name = moved.rpartition(".")
+        return getattr(_module(module), name)
+    if module in _MOVED_MODULES and not name.startswith("__"):
+        return getattr(_module(_MOVED_MODULES[module]), name)
+    raise AttributeError(f"module 'jreplay.{module}' has no attribute {name!r}")
+
+
+def with_current_names(kind: type, state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a pickled object's attributes under the names that they have now."""
+    renamed = _RENAMED_FIELDS.get(kind.__name__, {})
+    return {renamed.get(name, name): value for name, value in state.items()}
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"jreplay.{name}")

@@ -1,1 +1,0 @@
-"""All that depends on the version of JAX, or on an earlier release of this package."""

@@ -1,0 +1,251 @@
+"""The DQN learner's state: making it, and reading its network."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jreplay._base import checks
+from jreplay._base.meshes import on_one_mesh, split_by_compiler
+from jreplay._base.peers import mark_varying
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay.dqn._heads import LOSSES, Categorical, Head, Quantiles, Scalar
+from jreplay.dqn._model import Model, widened
+from jreplay.dqn._networks import Blueprint
+from jreplay.dqn._parts import take_all_apart
+
+
+class Learner(Node):
+    """The state of a DQN: an immutable pytree that `dqn.init` makes.
+
+    What is inside the first three fields is up to Flax and Optax.
+
+    Attributes:
+        params: The online network's parameters. With a mixer that learns, a dict of the
+            `"network"`'s and the `"mixer"`'s.
+        target_params: The target network's, in at least 32 bits.
+        opt_state: The optimizer's state.
+        updates: `int32[]`, the optimizer steps taken, which stops at `2**31 - 1`.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> learner.params["kernel"].shape
+        (4, 2)
+    """
+
+    params: PyTree
+    target_params: PyTree
+    opt_state: PyTree
+    updates: jax.Array
+    _others: PyTree
+    _tau: jax.Array
+    _since_move: jax.Array
+    _blueprint: Blueprint = static()
+    _optimizer: optax.GradientTransformation = static()
+    _double: bool = static()
+    _loss: str = static()
+    _target_period: int = static()
+    # Saved learners must keep opening, so a new field is static and has a default.
+    _head: Head | None = static(default=None)
+    _mixer: Blueprint | str | None = static(default=None)
+
+    @property
+    def _model(self) -> Model:
+        return Model(self._blueprint, self._head or Scalar(self._loss), self._mixer)
+
+    def __repr__(self) -> str:
+        number = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
+        options = f"loss={self._loss!r}" if self._head is None else f"head={self._head}"
+        if self._mixer is not None:
+            options += ", mixer='sum'" if self._mixer == "sum" else ", mixer=<module>"
+        return f"Learner({number} parameters, double={self._double}, {options})"
+
+
+class Metrics(Node):
+    """What `dqn.update` reports, as scalars. Means are over the rows that are valid and finite.
+
+    Attributes:
+        loss: The importance-weighted loss. NaN if an action is out of range.
+        q: The mean value of the actions taken.
+        td_error: The mean absolute TD error. With a head, that of the expected returns.
+        grad_norm: The gradient's global norm, before the optimizer.
+        learned: False if the learner did not change: the buffer was too small, no row was valid
+            and finite, or the gradient was not finite.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> empty = jreplay.init(step, 100, view=jreplay.Transitions())
+        >>> print(dqn.update(learner, empty, key, 32)[2].learned)
+        False
+    """
+
+    loss: jax.Array
+    q: jax.Array
+    td_error: jax.Array
+    grad_norm: jax.Array
+    learned: jax.Array
+
+
+def init(
+    network: Any,
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
+    *,
+    variables: Any = None,
+    double: bool = True,
+    loss: str = "huber",
+    tau: ArrayLike | None = None,
+    target_period: int | None = None,
+    head: Categorical | Quantiles | None = None,
+    mixer: Any = None,
+    mixer_variables: Any = None,
+    rngs: str | tuple[str, ...] | None = None,
+    mutable: str | type | tuple[str | type, ...] | None = None,
+) -> Learner:
+    """Returns a learner for your network, whose arrays it copies.
+
+    Args:
+        network: An NNX or Linen module from observations `[B, ...]` to values `[B, actions]`.
+            A value of `-inf` marks an illegal action.
+        optimizer: Any Optax optimizer. Its schedules count the updates that learned.
+        variables: For Linen only: the result of `network.init`.
+        double: Let the online network choose the next action (van Hasselt et al., 2016).
+        loss: `"huber"` with threshold 1, or `"squared"`, which is `error**2 / 2`.
+        tau: Move the target network this fraction of the way at every update. May be traced.
+            The default is 0.005.
+        target_period: In place of `tau`: copy the online network every so many updates.
+        head: `Categorical` or `Quantiles`, to learn the distribution of returns. The network then
+            gives `[B, actions, atoms]`, and the head brings its own loss.
+        mixer: For a team with one reward. The network then gives `[B, agents, actions]`, and
+            actions are `[B, agents]`. `"sum"` adds the agents' values (VDN). A module
+            `(q[B, agents], obs) -> [B]` learns with the network and has a target copy (QMIX); it
+            must not decrease in any agent's value.
+        mixer_variables: For a Linen mixer only: the result of `mixer.init`.
+        rngs: The random streams that get fresh keys at every pass, for noisy layers and dropout.
+            The default is all of them, and `()` turns the noise off.
+        mutable: The collections that an update may change: `"batch_stats"`, any other collection
+            of Linen, or a subclass of `nnx.Variable`. The target network gets its own copy of
+            those you name. By default batch statistics change, and both networks read the same.
+            `()` keeps them as they are.
+
+    Examples:
+        >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
+        Learner(10 parameters, double=True, loss='huber')
+    """
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
+    example = "an Optax optimizer such as optax.adam(1e-3)"
+    checks.instance("optimizer", optimizer, optax.GradientTransformation, example)
+    if tau is not None and target_period is not None:
+        raise ValueError("Pass tau for Polyak averaging or target_period for copies, not both.")
+    if tau is None:
+        tau = 0.005 if target_period is None else 1.0
+    loss = checks.one_of("loss", loss, *LOSSES)
+    _check_head(head, loss, mixer)
+    modules = {"network": (network, variables)}
+    if mixer is not None and not isinstance(mixer, str):
+        modules["mixer"] = mixer, mixer_variables
+    elif mixer not in (None, "sum"):
+        raise ValueError(f"mixer must be 'sum' or a Flax module, got {mixer!r}.")
+    elif mixer_variables is not None:
+        raise ValueError(f"mixer_variables is for a Linen mixer, but mixer is {mixer!r}.")
+    parts = take_all_apart(modules, rngs, mutable)
+    mixer = parts["mixer"][0] if "mixer" in parts else mixer
+    model = Model(parts["network"][0], head or Scalar(loss), mixer)
+    params, others = model.pack({name: arrays for name, (_, arrays) in parts.items()})
+    learner = Learner(
+        params=params,
+        target_params=widened(params),
+        opt_state=optimizer.init(params),
+        updates=jnp.int32(0),
+        _others=others,
+        _tau=jnp.asarray(checks.real_number("tau", tau, most=1)),
+        _since_move=jnp.int32(0),
+        _blueprint=model.network,
+        _optimizer=optimizer,
+        _double=checks.switch("double", double),
+        _loss=loss,
+        _head=head,
+        _mixer=mixer,
+        _target_period=1
+        if target_period is None
+        else checks.whole_number("target_period", target_period),
+    )
+    # Donation needs leaves that share no memory.
+    return on_one_mesh(mark_varying(jax.tree.map(jnp.copy, learner)))
+
+
+def _check_head(head: Any, loss: str, mixer: Any) -> None:
+    if head is None:
+        return
+    checks.instance(
+        "head", head, Head, "dqn.Categorical(atoms, low, high) or dqn.Quantiles(number)"
+    )
+    if loss != "huber":
+        raise ValueError(f"{head} brings its own loss. Leave out loss={loss!r}.")
+    if mixer is not None:
+        raise ValueError(
+            "Pass a head or a mixer, not both: a mixer combines the agents' expected returns, "
+            "which do not determine the distribution of the team's return."
+        )
+
+
+def check_learner(learner: Learner) -> None:
+    """Refuses anything but one learner."""
+    checks.instance("learner", learner, Learner, "a Learner from jreplay.dqn.init")
+    if learner.updates.ndim:
+        raise ValueError(
+            f"learner is a stack of learners with leading shape {learner.updates.shape}. "
+            "Call this under jax.vmap."
+        )
+
+
+def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> jax.Array:
+    """Returns the online network's values `[B, actions]` for observations `[B, ...]`.
+
+    With a head, they are the means of the distributions. With a mixer, they are each agent's own,
+    `[B, agents, actions]`. Batch statistics are read, and never changed.
+
+    Args:
+        learner: The learner.
+        obs: The observations.
+        key: Seeds dropout and noisy layers. Without it they are off. A layer that cannot be turned
+            off needs it, except in NNX with the default `rngs`: there its noise is new after each
+            update.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> dqn.q_values(learner, jnp.zeros((16, 4))).shape
+        (16, 2)
+    """
+    check_learner(learner)
+    key = None if key is None else checks.random_key("key", key)
+    return _q_values(learner, obs, key)
+
+
+@jax.jit
+def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+    rows = jax.typeof(jax.tree.leaves(obs)[0]).sharding.spec
+    return split_by_compiler(_mean_output, PartitionSpec(*tuple(rows)[:1]))(learner, obs, key)
+
+
+def _mean_output(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+    model = learner._model
+    online = model.online(learner.params, learner._others)
+    output, _ = model.output(online, obs, key, updates=learner.updates)
+    return model.head._mean(output)
+
+
+def network(learner: Learner) -> Any:
+    """Returns a copy of the online network: an NNX module, or the variables of a Linen one.
+
+    Examples:
+        >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
+        >>> dqn.network(learner)(jnp.zeros(4)).shape
+        (2,)
+    """
+    check_learner(learner)
+    variables = learner._model.online(learner.params, learner._others)["network"]
+    return learner._blueprint.build(jax.tree.map(jnp.copy, variables))
