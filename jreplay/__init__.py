@@ -1,6 +1,5 @@
 """Experience replay for JAX: a buffer is a pytree, and every verb is a pure function."""
 
-from jreplay._base.pickles import register_old_names as _register_old_names
 from jreplay._base.records import (
     Batch,
     Entries,
@@ -41,6 +40,8 @@ from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
+from jreplay._saving import earlier as _earlier
+from jreplay._saving import train_states as _train_states
 from jreplay._saving.verbs import load, save
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
 from jreplay._stores.reservoir import Reservoir
@@ -51,7 +52,8 @@ from jreplay._views.sequences import Sequences, sequence_priority
 from jreplay._views.transitions import Transitions
 from jreplay._views.windows import Windows
 
-_register_old_names()
+_earlier.register_old_names()
+_train_states.register()
 
 __version__ = "0.2.0"
 

@@ -6,13 +6,9 @@ from typing import Any, Self, TypeAlias, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from jreplay._base import pickles
+from flax import serialization
 
 PyTree: TypeAlias = Any
-
-NODE_TYPES: list[type] = []
-"""Every node type of this package, for serializers that need them registered."""
 
 
 def static(**options: Any) -> Any:
@@ -41,6 +37,16 @@ def children_of(node: Any) -> dict[str, Any]:
             and field.name not in kept
         )
     }
+
+
+def to_state_dict(node: Any) -> dict[str, Any]:
+    """Returns the arrays of a `Node`, as `flax.serialization` saves them."""
+    return serialization.to_state_dict(children_of(node))
+
+
+def from_state_dict(node: Any, state: dict[str, Any]) -> Any:
+    """Returns a `Node` like this one, with the arrays that `to_state_dict` gave."""
+    return dataclasses.replace(node, **serialization.from_state_dict(children_of(node), state))
 
 
 def _register_with_optional_fields(cls: Any) -> None:
@@ -76,7 +82,7 @@ class Node:
             _register_with_optional_fields(cls)
         else:
             jax.tree_util.register_dataclass(cls)
-        NODE_TYPES.append(cls)
+        serialization.register_serialization_state(cls, to_state_dict, from_state_dict)
 
     def __new__(cls, *args: Any, **_: Any) -> Self:
         if len(args) > len(getattr(cls, "__match_args__", ())):
@@ -84,9 +90,6 @@ class Node:
             names = ", ".join(f"{field.name}=" for field in fields if field.kw_only) or "none"
             raise TypeError(f"{cls.__name__} takes its options by keyword: {names}.")
         return super().__new__(cls)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(pickles.with_current_names(type(self), state))
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""

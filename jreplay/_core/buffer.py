@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jreplay._base import checks
 from jreplay._base.meshes import on_one_mesh
 from jreplay._base.peers import mark_varying
-from jreplay._base.pytree import NODE_TYPES, Node, PyTree, static
+from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Schema, Shape, fields_of
 from jreplay._core.config import (
     SHARD,
@@ -58,10 +58,6 @@ class Buffer(Node):
 
     _shard: Shard
     _config: Config = static()
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _register_with_flax(len(NODE_TYPES))
-        return super().__new__(cls, *args, **kwargs)
 
     @property
     def capacity(self) -> int:
@@ -124,17 +120,6 @@ class Buffer(Node):
             facts.append(f"stacked={self._stacked}")
         facts.append(format_bytes(sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)))
         return f"Buffer({', '.join(facts)})"
-
-
-@functools.cache
-def _register_with_flax(number_of_types: int) -> None:
-    """Flax is slow to import, so this waits until there is a buffer to serialize.
-
-    The argument makes it run again after a new subclass has been defined.
-    """
-    from jreplay._saving.train_states import register
-
-    register()
 
 
 def _is_on_hand(leaf: Any) -> bool:

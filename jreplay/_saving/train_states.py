@@ -1,6 +1,5 @@
-"""Handlers that let `flax.serialization` save this package's pytrees."""
+"""Lets `flax.serialization` check a saved buffer against its target, and convert its layout."""
 
-import dataclasses
 import functools
 import json
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from jreplay._base.pytree import NODE_TYPES, children_of
+from jreplay._base.pytree import children_of, from_state_dict, to_state_dict
 from jreplay._core.buffer import Buffer, config_of
 from jreplay._core.verbs import with_layout
 from jreplay._kernels import Layout
@@ -18,12 +17,10 @@ from jreplay._saving import description
 _DESCRIPTION = "description"
 
 
-def _to_state(node: Any) -> dict[str, Any]:
-    state = serialization.to_state_dict(children_of(node))
-    if isinstance(node, Buffer):  # As an array, because state dicts get mapped over as pytrees.
-        text = json.dumps(description.describe(node))
-        state[_DESCRIPTION] = np.frombuffer(text.encode(), np.uint8)
-    return state
+def _to_state(buffer: Buffer) -> dict[str, Any]:
+    text = json.dumps(description.describe(buffer))
+    # As an array, because state dicts get mapped over as pytrees.
+    return to_state_dict(buffer) | {_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)}
 
 
 def _shapes(state: Any) -> Any:
@@ -61,18 +58,12 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
     )
 
 
-def _from_state(node: Any, state: dict[str, Any]) -> Any:
-    return dataclasses.replace(node, **serialization.from_state_dict(children_of(node), state))
-
-
-def _buffer_from_state(target: Buffer, state: dict[str, Any]) -> Buffer:
-    shapes = _as_saved(target, state)
-    saved = _from_state(shapes, {name: x for name, x in state.items() if name != _DESCRIPTION})
+def _from_state(target: Buffer, state: dict[str, Any]) -> Buffer:
+    arrays = {name: x for name, x in state.items() if name != _DESCRIPTION}
+    saved = from_state_dict(_as_saved(target, state), arrays)
     return with_layout(saved, config_of(target).layout)
 
 
 def register() -> None:
-    """Registers every node type that has been defined."""
-    for kind in NODE_TYPES:
-        restore = _buffer_from_state if kind is Buffer else _from_state
-        serialization.register_serialization_state(kind, _to_state, restore, override=True)
+    """Gives `Buffer` these handlers, in place of those that every `Node` has."""
+    serialization.register_serialization_state(Buffer, _to_state, _from_state, override=True)

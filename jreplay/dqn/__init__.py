@@ -1,12 +1,9 @@
 """A small pure DQN learner on Flax and Optax. `import jreplay` does not load it."""
 
-from jreplay._saving.train_states import register as _register_with_flax
 from jreplay.dqn._heads import Categorical, Quantiles
 from jreplay.dqn._learner import Learner, Metrics, init, network, q_values
 from jreplay.dqn._update import learn, update
 from jreplay.dqn._values import epsilon_greedy, q_targets
-
-_register_with_flax()
 
 __all__ = [
     "Categorical",

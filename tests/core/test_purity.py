@@ -130,7 +130,7 @@ def test_importing_and_constructing_touch_no_device_and_no_learning_library():
 import sys, jax, jreplay
 jreplay.Items(), jreplay.Transitions(), jreplay.Sequences(2), jreplay.Hindsight(2)
 jreplay.Uniform(), jreplay.Prioritized(), jreplay.Ranked(), jreplay.Overwrite(), jreplay.Reject()
-print(sorted({"flax", "optax", "orbax", "minari", "h5py"} & set(sys.modules)))
+print(sorted({"flax.nnx", "optax", "orbax", "minari", "h5py"} & set(sys.modules)))
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
 print(len(jax.devices("cpu")))
 """

@@ -1,8 +1,7 @@
 """The private names that pickles from earlier releases refer to.
 
-A pickle names the module and class of each object, and its attributes. When one of them moves or is
-renamed, add a line here. A field that holds arrays must never be renamed: Orbax and Flax find a
-train state's arrays by those names, and offer no place to translate them.
+Such a pickle names the module and class of each object, and its attributes. When one of them moves
+or is renamed, add a line here.
 """
 
 import functools
@@ -10,6 +9,8 @@ import importlib
 import sys
 import types
 from typing import Any
+
+from jreplay._base.pytree import Node
 
 _MOVED_MODULES = {
     "_buffer": "_core.buffer",
@@ -53,7 +54,8 @@ _MOVED_CLASSES = {
     "_layout.Layout": "_core.config.Config",
     "_learning.learner.update": "dqn.update",
     "_memory.Memory": "_memory.shell.Memory",
-    "_memory._refuse_load": "_memory.shell._refuse_load",
+    "_memory._refuse_load": "_saving.earlier._unused",
+    "_memory.shell._refuse_load": "_saving.earlier._unused",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",
     "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
     "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",
@@ -70,6 +72,7 @@ def register_old_names() -> None:
         sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
     for old in {*_MOVED_MODULES, *(name.rpartition(".")[0] for name in _MOVED_CLASSES)}:
         vars(_module(old))["__getattr__"] = functools.partial(_find, old)
+    Node.__setstate__ = _set_attributes  # type: ignore[attr-defined]
 
 
 def _find(module: str, name: str) -> Any:
@@ -82,10 +85,14 @@ def _find(module: str, name: str) -> Any:
     raise AttributeError(f"module 'jreplay.{module}' has no attribute {name!r}")
 
 
-def with_current_names(kind: type, state: dict[str, Any]) -> dict[str, Any]:
-    """Returns a pickled object's attributes under the names that they have now."""
-    renamed = _RENAMED_FIELDS.get(kind.__name__, {})
-    return {renamed.get(name, name): value for name, value in state.items()}
+def _set_attributes(node: Node, state: dict[str, Any]) -> None:
+    """Gives a pickled object its attributes, under the names that they have now."""
+    renamed = _RENAMED_FIELDS.get(type(node).__name__, {})
+    vars(node).update({renamed.get(name, name): value for name, value in state.items()})
+
+
+def _unused() -> None:
+    """Stands in for a function that a pickle holds, and that nothing calls any more."""
 
 
 def _module(name: str) -> Any:
