@@ -34,18 +34,18 @@ nav:
   - index.md
   - Using it:
       - concepts.md
+      - memory.md
       - environments.md
       - dqn.md
       - recipes.md
       - donation.md
-      - performance.md
-      - large-memories.md
       - checkpoints.md
       - offline.md
       - sharding.md
-      - examples.md
       - flashbax.md
-      - migrating.md
   - Look-up:
+      - examples.md
+      - performance.md
       - reference.md
       - architecture.md
+      - formats.md

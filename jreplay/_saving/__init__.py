@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoints.md describes the stored form, which every release must read."""
+"""Checkpoints. docs/formats.md describes the stored form, which every release must read."""
