@@ -40,18 +40,6 @@ def manual_axes() -> tuple[str, ...]:
     return versions.axes_of(jax.sharding.get_abstract_mesh(), jax.sharding.AxisType.Manual)
 
 
-def keeps_its_type(state: PyTree, written: PyTree) -> bool:
-    """Whether a write leaves the state varying along the same axes of the user's `shard_map`."""
-    if not manual_axes():
-        return True
-    own, *others = map(versions.varying_axes, jax.tree.leaves(state))
-    if own is None or any(axes != own for axes in others):
-        return False
-    return own.issuperset(
-        axis for leaf in jax.tree.leaves(written) for axis in versions.varying_axes(leaf) or ()
-    )
-
-
 def mark_varying(state: PyTree, like: jax.Array | None = None) -> PyTree:
     """Inside the user's `shard_map`, gives new state the type of arrays that differ among devices.
 

@@ -17,8 +17,9 @@ from jreplay._base.records import Batch, Entries
 from jreplay._base.schema import FLAG, Field, Shape, as_array
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.config import Config
-from jreplay._core.running import ask, batch_splits, change
+from jreplay._core.running import ask, change
 from jreplay._core.shard import Shard
+from jreplay._core.sharding import batch_splits
 from jreplay._core.verbs import check_id
 from jreplay._views.base import View
 
@@ -49,19 +50,15 @@ def entries(buffer: Buffer, id: ArrayLike | None = None) -> Entries:
 @jax.jit
 def _entries(buffer: Buffer, id: jax.Array | None) -> Entries:
     if id is None:
-        return ask(buffer, Shard.entries, 0, None)
+        return ask(buffer, Shard.entries, result=0)
     buffer._config.check_whole("id", id)
-
-    def local(shard: Shard, id: jax.Array) -> Entries:
-        return _unflattened(0, shard.entries(id.reshape(-1, 2)), id.shape[:-1])
-
-    return ask(buffer, local, None, id)
+    return _unflattened(0, ask(buffer, Shard.entries, id, result=None), id.shape[:-1])
 
 
 @jax.jit
 def chances(buffer: Buffer) -> jax.Array:
     """Returns the probability of each row of `entries(buffer)`."""
-    return ask(buffer, Shard.chances, 0)
+    return ask(buffer, Shard.chances, result=0)
 
 
 def read(buffer: Buffer, id: ArrayLike, *, key: jax.Array | None = None) -> Batch:
@@ -90,13 +87,9 @@ def read(buffer: Buffer, id: ArrayLike, *, key: jax.Array | None = None) -> Batc
 def fetch(buffer: Buffer, id: jax.Array, key: jax.Array | None) -> Batch:
     """The compiled part of `read`."""
     buffer._config.check_whole("id", id)
-
-    def local(shard: Shard, id: jax.Array, key: jax.Array | None) -> Batch:
-        unflattened = functools.partial(_unflattened, lead=id.shape[:-1])
-        batch = shard.read(id.reshape(-1, 2), key)
-        return jax.tree.map(unflattened, batch_splits(buffer), batch)
-
-    return ask(buffer, local, None, id, key)
+    batch = ask(buffer, Shard.read, id, key, result=None)
+    unflattened = functools.partial(_unflattened, lead=id.shape[:-1])
+    return jax.tree.map(unflattened, batch_splits(buffer._shard.view._batch_axis), batch)
 
 
 def _unflattened(axis: int, rows: PyTree, lead: Shape) -> PyTree:
@@ -206,4 +199,4 @@ def overwrite(buffer: Buffer, id: jax.Array, leaves: list[Any], mask: Any) -> Bu
         flags = jnp.ones(shape, bool) if mask is None else flat(mask).astype(bool).reshape(shape)
         return shard.rewrite(id.reshape(-1, 2), flags, values, lost)
 
-    return change(buffer, local, None, id, leaves, mask)
+    return change(buffer, local, id, leaves, mask)

@@ -15,7 +15,6 @@ from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay._base.schema import Schema, Shape, fields_of
 from jreplay._core.config import (
-    SHARD,
     Config,
     check_capacity,
     check_layout,
@@ -24,6 +23,7 @@ from jreplay._core.config import (
     layout_on,
 )
 from jreplay._core.shard import COUNTERS, Shard
+from jreplay._core.sharding import SHARD, on_shards
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
@@ -267,11 +267,6 @@ def init(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init(config: Config, *settings: Any) -> Buffer:
-    def empty(view: View, sampler: Sampler, when_full: WhenFull) -> Shard:
-        fields, streams = config.schema.tree(), config.local_streams
-        return Shard.empty(
-            fields, streams, config.slots, view, sampler, when_full, config.peers, config.layout
-        )
-
-    shard = config.run(empty, settings, (None, None, None), SHARD)
+    empty = functools.partial(Shard.empty, config)
+    shard = on_shards(config, empty, (None, None, None), SHARD)(*settings)
     return Buffer(_shard=mark_varying(shard), _config=config)

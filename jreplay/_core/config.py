@@ -1,23 +1,18 @@
-"""The static facts about a buffer, and running a shard's methods where the shards are."""
+"""The static facts about a buffer, and the checks of the arguments that set them."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 
 from jreplay._base import checks, versions
-from jreplay._base.meshes import split_by_compiler
-from jreplay._base.peers import Peers, manual_axes
+from jreplay._base.peers import Peers
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
 from jreplay._kernels import Layout
 from jreplay._views.base import View
-
-Split = int | None
-"""The axis of an array that is divided among the shards; None if each has all of it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +41,6 @@ class Config:
         """The leading axes that every leaf has because of sharding."""
         return () if self.mesh is None else (self.peers.count,)
 
-    def spec(self, split: Split) -> PartitionSpec:
-        return PartitionSpec() if split is None else PartitionSpec(*[None] * split, self.peers.axes)
-
     def check_divides(self, name: str, total: int) -> None:
         """Refuses a number of rows that the shards cannot draw in equal parts."""
         if total % self.peers.count:
@@ -65,59 +57,6 @@ class Config:
                     f"{name} is split over devices, as {jax.typeof(leaf)}, but the buffer is not. "
                     "Pass sharding to init, or gather the array with jax.sharding.reshard."
                 )
-
-    def run(
-        self, function: Callable[..., Any], args: PyTree, splits: PyTree, results: PyTree
-    ) -> Any:
-        """Calls `function(*args)` on every shard.
-
-        `splits` and `results` give a `Split` for each argument and result, or `SHARD` for a state.
-        """
-        if self.mesh is None:
-            return split_by_compiler(function)(*args)
-        if inside := set(self.peers.axes) & set(manual_axes()):
-            raise ValueError(
-                f"This buffer is already split along {', '.join(map(repr, sorted(inside)))}, so it "
-                "cannot be used inside shard_map. Call this outside shard_map, or give each device "
-                "a buffer made without sharding."
-            )
-
-        def each(change: Callable[[Any, Any], Any], splits: PyTree, values: PyTree) -> PyTree:
-            def subtree(split: Any, value: PyTree) -> PyTree:
-                return jax.tree.map(lambda leaf: change(split, leaf), value)
-
-            return jax.tree.map(subtree, splits, values, is_leaf=lambda split: split is None)
-
-        def specs(splits: PyTree) -> PyTree:
-            return jax.tree.map(spec, splits, is_leaf=lambda split: split is None)
-
-        def spec(split: Any) -> PartitionSpec:
-            return self.spec(0 if split is SHARD else split)
-
-        def local(*args: Any) -> Any:
-            args = each(lambda split, x: x[0] if split is SHARD else x, splits, args)
-            return each(lambda split, x: x[None] if split is SHARD else x, results, function(*args))
-
-        def reshard(split: Any, leaf: Any) -> jax.Array:
-            return jax.sharding.reshard(leaf, NamedSharding(mesh, spec(split)))
-
-        mesh = self.mesh
-        if self.peers.axes[0] in versions.axes_of(mesh, AxisType.Explicit):
-            # On an explicit mesh, shard_map moves nothing by itself.
-            args = each(reshard, splits, args)
-        explicit = versions.axes_of(jax.sharding.get_abstract_mesh(), AxisType.Explicit)
-        if not (others := tuple(axis for axis in explicit if axis not in self.peers.axes)):
-            return versions.shard_map(local, mesh, specs(splits), specs(results))(*args)
-
-        def mapped(*args: Any) -> Any:
-            partly_automatic = jax.sharding.get_abstract_mesh()
-            return versions.shard_map(local, partly_automatic, specs(splits), specs(results))(*args)
-
-        # A `vmap` over seeds may be split along the other axes of the mesh that is set.
-        return jax.sharding.auto_axes(mapped, axes=others, out_sharding=specs(results))(*args)
-
-
-SHARD = "shard"
 
 
 def layout_on(sharding: Sharding | None) -> Layout:

@@ -73,4 +73,4 @@ def _listing(buffer: Buffer, start: Any, size: int) -> tuple[list[jax.Array], ja
         leaves = jax.tree.leaves(items)
         return [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves], held
 
-    return ask(buffer, local, 0, start)
+    return ask(buffer, local, start, result=0)

@@ -16,6 +16,7 @@ from jreplay._base.records import Batch
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.config import Config
+from jreplay._core.sharding import batch_splits, on_shards
 from jreplay._views.base import View
 
 _NEVER_GIVEN = np.array([2**31 - 1, 0, 0], np.uint32)
@@ -118,8 +119,7 @@ def interleaved(batches: dict[int, Batch], config: Config, data_axis: int) -> Ba
     batches = {
         i: _conformed(batch, i, batches[first], first, data_axis) for i, batch in batches.items()
     }
-    rows: Any = 0
-    axes = Batch(data=data_axis, id=rows, stream=rows, probability=rows, weight=rows, valid=rows)
+    axes = batch_splits(data_axis)
 
     def local(*parts: Batch) -> Batch:
         # Row j of n comes at the time (j + 1/2) / n. That order repeats as often as any common
@@ -139,7 +139,7 @@ def interleaved(batches: dict[int, Batch], config: Config, data_axis: int) -> Ba
         )
         return jax.tree.map(joined, axes, *numbered)
 
-    return config.run(local, tuple(batches.values()), (axes,) * len(batches), axes)
+    return on_shards(config, local, (axes,) * len(batches), axes)(*batches.values())
 
 
 def _conformed(batch: Batch, number: int, like: Batch, first: int, axis: int) -> Batch:

@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jreplay._base import checks
 from jreplay._base.schema import Shape
 from jreplay._core import dealing, verbs
 from jreplay._core.buffer import Buffer, check_buffer
-from jreplay._core.config import SHARD, Config, check_capacity, check_sharding, check_streams
+from jreplay._core.config import Config, check_capacity, check_sharding, check_streams
 from jreplay._core.running import ask, rebuild
 from jreplay._core.shard import Shard
+from jreplay._core.sharding import SHARD, on_shards
 from jreplay._kernels import NOWHERE
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.uniform import Uniform
@@ -76,7 +77,7 @@ def check_new_streams(buffer: Buffer, streams: Any) -> Shape:
     """Accepts streams that the buffer's shards can divide."""
     config, shape = check_buffer(buffer), check_streams(streams)
     if config.mesh is not None:
-        check_sharding(NamedSharding(config.mesh, config.spec(0)), shape)
+        check_sharding(NamedSharding(config.mesh, PartitionSpec(config.peers.axes)), shape)
     return shape
 
 
@@ -130,7 +131,7 @@ def restream(buffer: Buffer, streams: Shape, slots: int, deal: dealing.Deal | No
 
 @jax.jit
 def _priorities(buffer: Buffer) -> jax.Array:
-    return ask(buffer, lambda shard: shard.store.ring.oldest_first(shard.priority), 0)
+    return ask(buffer, lambda shard: shard.store.ring.oldest_first(shard.priority), result=0)
 
 
 # The unused arrays say which device the result belongs on.
@@ -140,14 +141,12 @@ def _empty(buffer: Buffer, config: Config) -> Buffer:
 
     def local(old: Shard) -> Shard:
         sampler = (Uniform() if old.priority is None else Prioritized())._checked()
-        fields, streams = config.schema.tree(), config.local_streams
         # The episodes are known, and the blank steps before a lost beginning must stay in theirs.
         is_episodic = isinstance(old.view, EpisodeView)
         view = old.view.replace(check_joins=False) if is_episodic else old.view
-        settings = view, jax.tree.map(jnp.asarray, sampler), Overwrite()
-        return Shard.empty(fields, streams, config.slots, *settings, config.peers, config.layout)
+        return Shard.empty(config, view, jax.tree.map(jnp.asarray, sampler), Overwrite())
 
-    return Buffer(_shard=ask(buffer, local, SHARD), _config=config)
+    return Buffer(_shard=ask(buffer, local, result=SHARD), _config=config)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -159,7 +158,7 @@ def _move(
         return shard.peers.merge(shard.store.listing(own)[0])
 
     lead = (len(n), *target.streams)
-    items = ask(source, listed, None, owner.ravel(), n.ravel())
+    items = ask(source, listed, owner.ravel(), n.ravel(), result=None)
     if isinstance(source._shard.view, EpisodeView):
         items = items.replace(truncated=items.truncated | (ends.ravel() & ~items.terminated))
     leaves = [leaf.reshape(lead + leaf.shape[1:]) for leaf in jax.tree.leaves(items)]
@@ -169,7 +168,6 @@ def _move(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _take_over(target: Buffer, source: Buffer, slots: jax.Array) -> Buffer:
-    config = target._config
-    method = functools.partial(Shard.taking_over, layout=config.layout)
-    args = target._shard, source._shard, slots
-    return target.replace(_shard=config.run(method, args, (SHARD, SHARD, 0), SHARD))
+    method = functools.partial(Shard.taking_over, layout=target._config.layout)
+    take_over = on_shards(target._config, method, (SHARD, SHARD, 0), SHARD)
+    return target.replace(_shard=take_over(target._shard, source._shard, slots))

@@ -78,4 +78,4 @@ def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
         default = jnp.full(position.shape, shard.max_priority)
         return shard.replace(priority=put_distinct(shard.priority, position, default))
 
-    return change(buffer, renew, None)
+    return change(buffer, renew)

@@ -1,6 +1,7 @@
 """One device's part of a buffer: the one place where views meet samplers.
 
-Everything here is traced, and takes arguments that are already checked, with one flat stream axis.
+Everything here is traced, and takes arguments that are already checked. Below this file, the
+streams lie along one axis.
 """
 
 from typing import Any, Self
@@ -12,6 +13,8 @@ from jax import lax
 from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Batch, Entries, Stats
+from jreplay._base.schema import FLAG, Schema, Shape
+from jreplay._core.config import Config
 from jreplay._kernels import (
     NOWHERE,
     Layout,
@@ -34,6 +37,7 @@ from jreplay._stores.eviction import WhenFull
 from jreplay._stores.ring import Ring
 from jreplay._stores.saved import Saved, elsewhere, nested, per_slot
 from jreplay._stores.table import Table
+from jreplay._stores.tape import Tape
 from jreplay._views.base import View
 
 COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
@@ -43,6 +47,26 @@ _MOST = 2**31 - 1
 def _refresh(index: Any, sampler: Sampler, priority: jax.Array, ring: Ring, at: jax.Array) -> Any:
     position = materialize(at.reshape(-1))
     return sampler._refresh(index, position, priority, ring.is_ready(position))
+
+
+def _as_flags(mask: jax.Array | None, shape: Shape) -> jax.Array:
+    return jnp.ones(shape, bool) if mask is None else mask.reshape(shape).astype(bool)
+
+
+def _as_items(
+    schema: Schema, lead: Shape, leaves: list[Any], mask: Any
+) -> tuple[PyTree, jax.Array, jax.Array | None]:
+    """Returns items and their mask, both `[*lead]`, and which of them do not fit, if any may."""
+    pairs = zip(schema.fields, leaves, strict=True)
+    items, lost = schema.cast([leaf.reshape(lead + field.shape) for field, leaf in pairs], 2)
+    if mask is not None and (is_unclear := FLAG.misfits(mask.reshape(lead))) is not None:
+        lost = is_unclear if lost is None else lost | is_unclear
+    mask = _as_flags(mask, lead)
+    return items, mask, None if lost is None else lost & mask
+
+
+def _as_priorities(priority: jax.Array, shape: Shape) -> jax.Array:
+    return lax.stop_gradient(priority).astype(jnp.float32).reshape(shape)
 
 
 class Shard(Saved):
@@ -61,25 +85,16 @@ class Shard(Saved):
     peers: Peers = static()
 
     @classmethod
-    def empty(
-        cls,
-        fields: PyTree,
-        streams: int,
-        slots: int,
-        view: View,
-        sampler: Sampler,
-        when_full: WhenFull,
-        peers: Peers,
-        layout: Layout,
-    ) -> Self:
+    def empty(cls, config: Config, view: View, sampler: Sampler, when_full: WhenFull) -> Self:
+        streams, slots, peers = config.local_streams, config.slots, config.peers
         rule = when_full._rule(peers.index() * streams + iota(streams), slots)
-        store = view._store(fields, streams, slots, rule, layout)
+        store = view._store(config.schema.tree(), streams, slots, rule, config.layout)
         return cls(
             view=view,
             sampler=sampler,
             store=store,
             priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
-            index=sampler._empty(store.ring, layout),
+            index=sampler._empty(store.ring, config.layout),
             max_priority=jnp.float32(1),
             ignored=jnp.zeros(len(COUNTERS), jnp.int32),
             peers=peers,
@@ -129,27 +144,32 @@ class Shard(Saved):
         return self.replace(index=index)._refreshed(iota(ring.positions))
 
     def write(
-        self, items: PyTree, mask: jax.Array, lost: jax.Array | None, priority: jax.Array | None
+        self, leaves: list[Any], mask: Any, priority: Any, schema: Schema, steps: int
     ) -> Self:
+        """Stores so many items in each stream. For a single one, the time axis may be missing."""
         initial = self.sampler._initial_priority(self.index, self.peers)
         # Such a default can change at every step, unless all new items take it and show at once.
         is_constant = initial is None or (priority is None and isinstance(self.store, Table))
-        if len(mask) > 1 and not is_constant:
-            steps = jax.tree.map(lambda x: x[:, None], (items, mask, lost, priority))
-            return lax.scan(lambda shard, step: (shard.write(*step), None), self, steps)[0]
+        if steps > 1 and not is_constant:
+            inputs = leaves, mask, priority
+            return lax.scan(lambda shard, x: (shard.write(*x, schema, 1), None), self, inputs)[0]
+        lead = (steps, self.store.ring.streams)
+        items, mask, lost = _as_items(schema, lead, leaves, mask)
         store, written = self.view._write(self.store, items, mask, lost)
         misfits = written.breaks + (0 if lost is None else count(lost))
         shard = self.replace(store=store).counted(rejected=written.rejected, misfits=misfits)
         if self.priority is None:
             return shard
         if priority is None or not self.sampler._uses_priorities:
-            priority = jnp.full(mask.shape, self.max_priority if initial is None else initial)
+            priority = jnp.full(lead, self.max_priority if initial is None else initial)
         else:
-            shard, priority = shard._accept(written, jnp.abs(priority), initial)
+            shard, priority = shard._accept(
+                written, jnp.abs(_as_priorities(priority, lead)), initial
+            )
         stored = put_before_reading(self.priority, written.position, priority, put_distinct)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
-            return shard._caught_up(self.store.ring, written.touched, len(mask))
+            return shard._caught_up(self.store.ring, written.touched, steps)
         position = written.position.reshape(-1)
         index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
         return shard.replace(index=index)
@@ -165,10 +185,17 @@ class Shard(Saved):
         shard = shard.counted(nonfinite_priorities=count(written.admitted & ~finite))
         return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 
+    def breaks(self, leaves: list[Any], mask: Any, schema: Schema, steps: int) -> jax.Array:
+        """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""
+        assert isinstance(self.store, Tape)
+        items, mask, _ = _as_items(schema, (steps, self.store.ring.streams), leaves, mask)
+        return self.store.cuts(items, mask, jnp.zeros_like(mask), check_joins=True).before
+
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
-        """Every shard gets all ids `[B]`, and finds its own among them."""
+        """Every shard gets all ids, and finds its own among them."""
         if self.priority is None or not self.sampler._uses_priorities:
             return self
+        id, priority = id.reshape(-1, 2), _as_priorities(priority, (-1,))
         named = self._is_own(id)
         position = self._position_of(id)
         fresh = position != NOWHERE
@@ -187,9 +214,12 @@ class Shard(Saved):
             max_priority=self.peers.max(largest),
         ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
 
-    def sample(
-        self, key: jax.Array, size: int, beta: jax.Array | None, overrides: dict[str, Any]
-    ) -> Batch:
+    def sample(self, key: jax.Array, beta: Any, overrides: dict[str, Any], shape: Shape) -> Batch:
+        """Draws this shard's part of a batch of the shape `(B,)`, or of `(K, B)`."""
+        if len(shape) > 1:
+            keys = jax.random.split(key, shape[0])
+            return jax.vmap(lambda key: self.sample(key, beta, overrides, shape[1:]))(keys)
+        size = shape[0] // self.peers.count
         if self.peers.axes:
             key = jax.random.fold_in(key, self.peers.index())
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
@@ -200,7 +230,7 @@ class Shard(Saved):
 
     def read(self, id: jax.Array, key: Any) -> Batch:
         """Every shard gets all ids, and returns all rows."""
-        return self.peers.merge(self._certain(self._position_of(id), key))
+        return self.peers.merge(self._certain(self._position_of(id.reshape(-1, 2)), key))
 
     def rewrite(
         self, id: jax.Array, mask: jax.Array, values: PyTree, lost: jax.Array | None
@@ -215,10 +245,10 @@ class Shard(Saved):
         shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), values))
         return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
 
-    def entries(self, id: jax.Array | None) -> Entries:
+    def entries(self, id: jax.Array | None = None) -> Entries:
         """Describes this shard's positions, or these ids on whichever shard they are."""
         if id is not None:
-            return self.peers.merge(self._entries_at(self._position_of(id)))
+            return self.peers.merge(self._entries_at(self._position_of(id.reshape(-1, 2))))
         position = self.store.listed_positions()
         return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
 
@@ -292,8 +322,8 @@ class Shard(Saved):
         store, position = self.store.pop(number)
         return self.replace(store=store)._refreshed(position), self._certain(position)
 
-    def truncate(self, mask: jax.Array) -> Self:
-        store, touched = self.store.truncate(mask)
+    def truncate(self, mask: jax.Array | None) -> Self:
+        store, touched = self.store.truncate(_as_flags(mask, (self.store.ring.streams,)))
         return self.replace(store=store)._caught_up(self.store.ring, touched, 1)
 
     def cleared(self, layout: Layout) -> Self:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
@@ -26,12 +25,12 @@ from jreplay._base.schema import (
     detached,
 )
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
-from jreplay._core.config import SHARD, Config
-from jreplay._core.running import ask, batch_splits, change, rebuild
+from jreplay._core.config import Config
+from jreplay._core.running import ask, change, rebuild
 from jreplay._core.shard import Shard
+from jreplay._core.sharding import SHARD, batch_splits
 from jreplay._kernels import Layout
 from jreplay._samplers.base import Sampler
-from jreplay._stores.tape import Tape
 from jreplay._views.base import View
 
 
@@ -58,7 +57,7 @@ def add(
         >>> print(jreplay.size(buffer))
         2
     """
-    return _check_and_write(buffer, item, mask, priority, timed=False)
+    return write(buffer, *_check_items(buffer, item, mask, priority, timed=False), timed=False)
 
 
 def extend(
@@ -81,18 +80,19 @@ def extend(
         >>> print(jreplay.size(buffer))
         60
     """
-    return _check_and_write(buffer, items, mask, priority, timed=True)
+    return write(buffer, *_check_items(buffer, items, mask, priority, timed=True), timed=True)
 
 
-def _check_and_write(
+def _check_items(
     buffer: Buffer, items: PyTree, mask: Any, priority: Any, *, timed: bool
-) -> Buffer:
+) -> tuple[list[Any], Any, Any]:
+    """`check_write`, for values that may be traced."""
     config = check_buffer(buffer)
     leaves, mask, priority = check_write(config, items, mask, priority, timed=timed)
     for path, field, leaf in zip(config.schema.paths, config.schema.fields, leaves, strict=True):
         if leaf.dtype != field.dtype and checks.is_traced(field.misfits(leaf)):
             buffer._shard.view._check_may_lose("item" + path, field.dtype, leaf.dtype)
-    return write(buffer, leaves, mask, priority, timed=timed)
+    return leaves, mask, priority
 
 
 def check_write(
@@ -116,47 +116,16 @@ def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed:
     config = buffer._config
     config.check_whole("What is written", (leaves, mask, priority))
     steps = len(leaves[0]) if timed else 1
-
-    def local(shard: Shard, leaves: list[Any], mask: Any, priority: Any) -> Shard:
-        items, mask, lost = _local_items(config, steps, leaves, mask)
-        if priority is not None:
-            priority = _local_priority(priority).reshape(mask.shape)
-        return shard.write(items, mask, lost, priority)
-
-    return change(buffer, local, int(timed), leaves, mask, priority) if steps else buffer
+    method = functools.partial(Shard.write, schema=config.schema, steps=steps)
+    return change(buffer, method, leaves, mask, priority, split=int(timed)) if steps else buffer
 
 
 @functools.partial(jax.jit, static_argnames="timed")
 def breaks(buffer: Buffer, leaves: list[Any], mask: Any, *, timed: bool) -> jax.Array:
     """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""
-    config, steps = buffer._config, len(leaves[0]) if timed else 1
-
-    def local(shard: Shard, leaves: list[Any], mask: Any) -> jax.Array:
-        assert isinstance(shard.store, Tape)
-        items, mask, _ = _local_items(config, steps, leaves, mask)
-        return shard.store.cuts(items, mask, jnp.zeros_like(mask), check_joins=True).before
-
-    return config.run(local, (buffer._shard, leaves, mask), (SHARD, int(timed), int(timed)), 1)
-
-
-def _local_items(
-    config: Config, steps: int, leaves: list[Any], mask: Any
-) -> tuple[PyTree, jax.Array, jax.Array | None]:
-    """Returns items and their mask, `[T, streams]`, and which of them do not fit, if any may."""
-    lead, pairs = (steps, config.local_streams), zip(config.schema.fields, leaves, strict=True)
-    items, lost = config.schema.cast([leaf.reshape(lead + field.shape) for field, leaf in pairs], 2)
-    if mask is not None and (is_unclear := FLAG.misfits(mask.reshape(lead))) is not None:
-        lost = is_unclear if lost is None else lost | is_unclear
-    mask = _local_mask(mask, lead)
-    return items, mask, None if lost is None else lost & mask
-
-
-def _local_mask(mask: Any, shape: Shape) -> jax.Array:
-    return jnp.ones(shape, bool) if mask is None else mask.reshape(shape).astype(bool)
-
-
-def _local_priority(priority: jax.Array) -> jax.Array:
-    return lax.stop_gradient(priority).astype(jnp.float32)
+    steps = len(leaves[0]) if timed else 1
+    method = functools.partial(Shard.breaks, schema=buffer._config.schema, steps=steps)
+    return ask(buffer, method, leaves, mask, split=int(timed), result=1)
 
 
 def sample(
@@ -220,16 +189,11 @@ def draw(
     buffer: Buffer, key: jax.Array, shape: Shape, beta: Any, overrides: dict[str, Any]
 ) -> Batch:
     """The compiled part of `sample`."""
-    *batches, size = shape
-
-    def local(shard: Shard, key: jax.Array, beta: Any, overrides: dict[str, Any]) -> Batch:
-        def one(key: jax.Array) -> Batch:
-            return shard.sample(key, size // shard.peers.count, beta, overrides)
-
-        return jax.vmap(one)(jax.random.split(key, *batches)) if batches else one(key)
-
-    splits = jax.tree.map(lambda axis: len(batches) + axis, batch_splits(buffer))
-    return ask(buffer, local, splits, key, beta, overrides)
+    method = functools.partial(Shard.sample, shape=shape)
+    splits = batch_splits(buffer._shard.view._batch_axis)
+    if len(shape) > 1:  # The axis of the batches comes first.
+        splits = jax.tree.map(lambda axis: axis + 1, splits)
+    return ask(buffer, method, key, beta, overrides, result=splits)
 
 
 def update(
@@ -298,16 +262,12 @@ def reprioritize(buffer: Buffer, id: jax.Array, priority: jax.Array, mask: Any) 
     buffer._config.check_whole("id or priority", (id, priority))
     if mask is not None:  # No entry has an id of zeros.
         id = id * jnp.expand_dims(mask.astype(bool).astype(id.dtype), range(mask.ndim, id.ndim))
-
-    def local(shard: Shard, id: jax.Array, priority: jax.Array) -> Shard:
-        return shard.update(id.reshape(-1, 2), _local_priority(priority).reshape(-1))
-
-    return change(buffer, local, None, id, priority)
+    return change(buffer, Shard.update, id, priority)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _scalars(buffer: Buffer, method: Callable[[Shard], Any]) -> Any:
-    return ask(buffer, method, None)
+    return ask(buffer, method, result=None)
 
 
 def size(buffer: Buffer) -> jax.Array:
@@ -359,13 +319,13 @@ def space(buffer: Buffer) -> jax.Array:
 def _space(buffer: Buffer) -> jax.Array:
     streams = buffer._config.streams
     shape = (-1, *streams[1:]) if streams else ()
-    return ask(buffer, lambda shard: shard.store.space().reshape(shape), 0)
+    return ask(buffer, lambda shard: shard.store.space().reshape(shape), result=0)
 
 
 @jax.jit
 def census(buffer: Buffer) -> Any:
     """Returns the store's `census`, with one flat stream axis."""
-    return ask(buffer, lambda shard: shard.store.census(), 0)
+    return ask(buffer, lambda shard: shard.store.census(), result=0)
 
 
 def clear(buffer: Buffer) -> Buffer:
@@ -376,11 +336,6 @@ def clear(buffer: Buffer) -> Buffer:
         0
     """
     check_buffer(buffer)
-    return _clear(buffer)
-
-
-@jax.jit
-def _clear(buffer: Buffer) -> Buffer:
     return rebuild(buffer, Shard.cleared)
 
 
@@ -399,18 +354,14 @@ def truncate(buffer: Buffer, *, mask: ArrayLike | None = None) -> Buffer:
         >>> print(jreplay.size(buffer), jreplay.size(jreplay.truncate(buffer)))
         0 1
     """
-    return _truncate(
-        buffer, check_mask(mask, LeadingAxes(check_buffer(buffer).streams, timed=False))
-    )
+    lead = LeadingAxes(check_buffer(buffer).streams, timed=False)
+    return _truncate(buffer, check_mask(mask, lead))
 
 
 @jax.jit
 def _truncate(buffer: Buffer, mask: Any) -> Buffer:
-    def local(shard: Shard, mask: Any) -> Shard:
-        return shard.truncate(_local_mask(mask, (buffer._config.local_streams,)))
-
     buffer._config.check_whole("mask", mask)
-    return change(buffer, local, 0, mask)
+    return change(buffer, Shard.truncate, mask, split=0)
 
 
 def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
@@ -426,11 +377,7 @@ def with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
         >>> print(jreplay.sample(uniform, key, 2).probability)
         [0.5 0.5]
     """
-    return _with_sampler(buffer, check_sampler(sampler, check_buffer(buffer).when_full))
-
-
-@jax.jit
-def _with_sampler(buffer: Buffer, sampler: Sampler) -> Buffer:
+    sampler = check_sampler(sampler, check_buffer(buffer).when_full)
     return rebuild(buffer, Shard.with_sampler, sampler)
 
 
@@ -474,5 +421,6 @@ def check_pop(config: Config, count: Any) -> int:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _pop(buffer: Buffer, count: int) -> tuple[Buffer, Batch]:
-    shard, batch = ask(buffer, lambda shard: shard.pop(count), (SHARD, batch_splits(buffer)))
+    method = functools.partial(Shard.pop, number=count)
+    shard, batch = ask(buffer, method, result=(SHARD, batch_splits(0)))
     return buffer.replace(_shard=shard), batch

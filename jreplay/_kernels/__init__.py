@@ -17,6 +17,7 @@ from jreplay._kernels.indexing import (
     only_last,
     put,
     put_all,
+    put_before_reading,
     put_distinct,
     running_max,
     running_sum,
@@ -25,9 +26,9 @@ from jreplay._kernels.indexing import (
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
-from jreplay._kernels.sequencing import after, finished, put_before_reading
 from jreplay._kernels.shuffle import shuffle_prefix
 from jreplay._kernels.tree import LARGEST, SegmentTree, mass_of
+from jreplay._kernels.writing import finished, in_place
 
 __all__ = [
     "LARGEST",
@@ -36,7 +37,6 @@ __all__ = [
     "Layout",
     "Order",
     "SegmentTree",
-    "after",
     "count",
     "fetch",
     "fetch_windows",
@@ -45,6 +45,7 @@ __all__ = [
     "first_true",
     "in_chunks",
     "in_halves",
+    "in_place",
     "iota",
     "largest_and_counts",
     "mass_of",

@@ -24,11 +24,7 @@ def materialize(value: jax.Array) -> jax.Array:
     XLA repeats arithmetic inside every kernel that reads it, but never a gather. A gather that must
     first work out its indices runs ten times slower than one that only reads them.
     """
-    return by_platform(value, plain=_same, cpu=_gathered) if value.size else value
-
-
-def _same(value: jax.Array) -> jax.Array:
-    return value
+    return by_platform(value, cpu=_gathered) if value.size else value
 
 
 def _gathered(value: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ def once(value: PyTree) -> PyTree:
     XLA:GPU would repeat the work in each kernel that reads it, and then find those too large to
     merge with their neighbours.
     """
-    return by_platform(value, plain=lambda value: value, gpu=lax.optimization_barrier)
+    return by_platform(value, gpu=lax.optimization_barrier)
 
 
 def largest_and_counts(start: jax.Array, values: jax.Array, *flags: jax.Array) -> list[jax.Array]:

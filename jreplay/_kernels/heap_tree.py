@@ -19,8 +19,7 @@ from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
 from jreplay._kernels.cpu import fetch, materialize
-from jreplay._kernels.indexing import NOWHERE, iota, put, take
-from jreplay._kernels.sequencing import put_before_reading
+from jreplay._kernels.indexing import NOWHERE, iota, put, put_before_reading, take
 from jreplay._kernels.tree import JITTER, LARGEST, SegmentTree, strata
 
 _ARITY = 4

@@ -1,6 +1,6 @@
 """Gathers, scatters and running sums along an array's first axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +80,22 @@ def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -
     for index, values in writes:
         array = put(array, index, values)
     return array
+
+
+def put_before_reading(
+    array: jax.Array, index: jax.Array, values: jax.Array, write: Callable[..., jax.Array] = put
+) -> jax.Array:
+    """`put` or `put_distinct`, for a vector that the same verb goes on to read.
+
+    In or before the user's `lax.cond`, XLA:CPU would copy it, unless it is written in two steps.
+    """
+    if versions.CPU_ORDERS_WRITES:
+        return write(array, index, values)
+    return by_platform(array, index.reshape(-1), values.reshape(-1), plain=write, cpu=_put_twice)
+
+
+def _put_twice(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    return put(put(array, index[:1], values[:1]), index, values)
 
 
 def _scatter(

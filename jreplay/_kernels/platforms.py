@@ -32,7 +32,14 @@ def platform_of(device: Any = None) -> str:
     return _forced or (device if isinstance(device, str) else device.platform)
 
 
-def by_platform(*args: Any, plain: Callable[..., Any], **tuned: Callable[..., Any]) -> Any:
+def unchanged(value: Any) -> Any:
+    """The plain form of a kernel that only steers a compiler."""
+    return value
+
+
+def by_platform(
+    *args: Any, plain: Callable[..., Any] = unchanged, **tuned: Callable[..., Any]
+) -> Any:
     """Calls the form for "cpu" or "gpu" if one is given, and the plain form everywhere else.
 
     All forms must give the same result. The choice is made when the program is lowered.

@@ -13,10 +13,7 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Setting, static
-from jreplay._kernels import (
-    NOWHERE,
-    Layout,
-)
+from jreplay._kernels import NOWHERE, Layout
 from jreplay._stores.ring import Ring
 
 

@@ -9,14 +9,7 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import (
-    LARGEST,
-    Layout,
-    SegmentTree,
-    in_halves,
-    mass_of,
-    take,
-)
+from jreplay._kernels import LARGEST, Layout, SegmentTree, in_halves, mass_of, take
 from jreplay._samplers.base import WeightedSampler
 from jreplay._stores.ring import Ring
 

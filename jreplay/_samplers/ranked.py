@@ -6,16 +6,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import (
-    NOWHERE,
-    Layout,
-    Order,
-    SegmentTree,
-    iota,
-    mass_of,
-    put,
-    take,
-)
+from jreplay._kernels import NOWHERE, Layout, Order, SegmentTree, iota, mass_of, put, take
 from jreplay._samplers.base import WeightedSampler
 from jreplay._stores.ring import Ring
 

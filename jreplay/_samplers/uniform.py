@@ -8,11 +8,7 @@ import jax.numpy as jnp
 from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import static
-from jreplay._kernels import (
-    NOWHERE,
-    iota,
-    shuffle_prefix,
-)
+from jreplay._kernels import NOWHERE, iota, shuffle_prefix
 from jreplay._samplers.base import Draw, Sampler
 from jreplay._stores.ring import Ring
 

@@ -29,8 +29,8 @@ def blank(config: Config, scalars: Arrays, has_priorities: bool) -> Shard:
     """Returns an empty shard with the saved settings and statistics."""
     rule = WHEN_FULL[config.when_full]()
     settings = scalars["view"]._checked(), scalars["sampler"]._checked(), rule
-    fields, streams = config.schema.tree(), config.local_streams
-    shard = Shard.empty(fields, streams, config.slots, *settings, config.peers, config.layout)
+    streams = config.local_streams
+    shard = Shard.empty(config, *settings)
     return shard.replace(
         priority=jnp.ones(streams * config.slots, jnp.float32) if has_priorities else None,
         max_priority=scalars["max_priority"],

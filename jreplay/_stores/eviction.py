@@ -7,10 +7,7 @@ import jax.numpy as jnp
 
 from jreplay._base import checks
 from jreplay._base.pytree import Setting
-from jreplay._kernels import (
-    count,
-    running_sum,
-)
+from jreplay._kernels import count, running_sum
 from jreplay._stores.base import WriteResult
 from jreplay._stores.ring import Ring
 from jreplay._stores.saved import Saved

@@ -20,13 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import static
-from jreplay._kernels import (
-    NOWHERE,
-    find_bin,
-    iota,
-    running_sum,
-    take,
-)
+from jreplay._kernels import NOWHERE, find_bin, iota, running_sum, take
 from jreplay._stores.saved import Saved, per_stream
 
 

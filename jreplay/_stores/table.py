@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels import (
-    NOWHERE,
-    Layout,
-    iota,
-)
+from jreplay._kernels import NOWHERE, Layout, iota
 from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
 from jreplay._stores.eviction import Rule

@@ -11,12 +11,7 @@ from jreplay._base import checks
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Sequence
 from jreplay._base.schema import Shape
-from jreplay._kernels import (
-    NOWHERE,
-    fetch_windows,
-    first_true,
-    materialize,
-)
+from jreplay._kernels import NOWHERE, fetch_windows, first_true, materialize
 from jreplay._stores.base import Store
 from jreplay._stores.columns import rearranged
 from jreplay._stores.cursor import Cursor

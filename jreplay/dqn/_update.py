@@ -20,6 +20,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Transition
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
+from jreplay._core.sharding import on_shards
 from jreplay.dqn._gradient import Gradient, gradient
 from jreplay.dqn._learner import Learner, Metrics, check_learner
 
@@ -165,12 +166,10 @@ def _update_from(
 ) -> tuple[Learner, Buffer, Metrics]:
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
     learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
-    found, errors = config.run(
-        functools.partial(gradient, config.peers),
-        (learner.replace(opt_state=None), _with_settings(batch), key),
-        splits=(None, 0, None),
-        results=(None, 0),
+    gradients = on_shards(
+        config, functools.partial(gradient, config.peers), (None, 0, None), (None, 0)
     )
+    found, errors = gradients(learner.replace(opt_state=None), _with_settings(batch), key)
     ready = verbs.size(buffer) >= min_size
     learner, metrics = _step(learner, found, ready)
     # A `cond` around the write would copy the buffer under `vmap`.
