@@ -41,7 +41,9 @@ from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
 from jreplay._saving import earlier as _earlier
+from jreplay._saving import pickles as _pickles
 from jreplay._saving import train_states as _train_states
+from jreplay._saving.pickles import _unpickle as _unpickle
 from jreplay._saving.verbs import load, save
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
 from jreplay._stores.reservoir import Reservoir
@@ -51,9 +53,6 @@ from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences, sequence_priority
 from jreplay._views.transitions import Transitions
 from jreplay._views.windows import Windows
-
-_earlier.register_old_names()
-_train_states.register()
 
 __version__ = "0.2.0"
 
@@ -113,3 +112,7 @@ __all__ = [
     "update_mixed",
     "with_sampler",
 ]
+
+_earlier.register_old_names()
+_pickles.register(__name__)
+_train_states.register()

@@ -1,5 +1,6 @@
 """Frozen keyword-only dataclasses that are pytrees."""
 
+import copy
 import dataclasses
 from typing import Any, Self, TypeAlias, dataclass_transform
 
@@ -90,6 +91,17 @@ class Node:
             names = ", ".join(f"{field.name}=" for field in fields if field.kw_only) or "none"
             raise TypeError(f"{cls.__name__} takes its options by keyword: {names}.")
         return super().__new__(cls)
+
+    # Without these, `copy` would pickle a buffer, which is slow and needs its values.
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(children_of(self), memo))
+        return twin
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""

@@ -11,9 +11,7 @@ from jreplay._base import versions
 from jreplay._base.schema import is_key
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
-from jreplay._kernels import (
-    iota,
-)
+from jreplay._kernels import iota
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
 from jreplay._stores.reservoir import Reservoir
 from jreplay._stores.saved import Arrays

@@ -8,10 +8,8 @@ import numpy as np
 
 from jreplay._base import checks
 from jreplay._core.config import check_streams
-from jreplay._saving import description, folder
+from jreplay._saving import description, folder, form
 from jreplay._saving.structure import Json
-
-MAX_PARTS = 2**16
 
 
 def check(root: Path, manifest: Json) -> None:
@@ -35,7 +33,7 @@ def _check_sizes(manifest: Json) -> None:
     # `init` rounds the capacity up to a multiple of the streams.
     slots = checks.whole_number("slots", saved["slots"], most=-(-checks.MAX_CAPACITY // streams))
     width = checks.whole_number("slots_per_part", manifest["slots_per_part"])
-    needed = checks.whole_number("the number of parts", -(-slots // width), most=MAX_PARTS)
+    needed = checks.whole_number("the number of parts", -(-slots // width), most=form.MAX_PARTS)
     if (listed := len(manifest["parts"]) - 1) != needed:
         raise ValueError(f"it needs {needed:,} parts of slots, but lists {listed:,}.")
     if (found := np.shape(manifest["scalars"]["max_priority"])) != tuple(saved["stacked"]):

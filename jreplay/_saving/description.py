@@ -8,39 +8,42 @@ import numpy as np
 from jreplay._base.pytree import Setting
 from jreplay._base.schema import Schema
 from jreplay._core.buffer import Buffer, config_of, stack_shape, state_of
-from jreplay._core.config import Config
+from jreplay._core.config import Config, layout_on
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
 from jreplay._samplers.uniform import Uniform
-from jreplay._saving import structure
+from jreplay._saving import earlier, structure
 from jreplay._saving.arrays import WHEN_FULL
 from jreplay._saving.structure import Json, check_known
+from jreplay._views.base import View
 from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences
 from jreplay._views.transitions import Transitions
 from jreplay._views.windows import Windows
 
-_SETTINGS: dict[str, type[Setting]] = {
-    "Items": Items,
-    "Transitions": Transitions,
-    "Sequences": Sequences,
-    "Hindsight": Hindsight,
-    "Windows": Windows,
-    "Uniform": Uniform,
-    "Prioritized": Prioritized,
-    "Ranked": Ranked,
-    "Recent": Recent,
-}
-_LATER_ARGUMENTS = ("pad", "initial", "check_joins")
+Classes = tuple[type[Setting], ...]
+
+# A setting is saved under the name of its class, and under the names of its arguments.
+_SETTINGS = (
+    Items,
+    Transitions,
+    Sequences,
+    Hindsight,
+    Windows,
+    Uniform,
+    Prioritized,
+    Ranked,
+    Recent,
+)
 
 
-def describe(buffer: Buffer) -> Json:
+def describe(buffer: Buffer, *, with_code: bool = False) -> Json:
     """Returns all that `like` must share with a checkpoint. Sharding and layout are not in it."""
     config, state = config_of(buffer), state_of(buffer)
     return {
-        "item": structure.describe(config.schema.tree()),
+        "item": structure.describe(config.schema.tree(), with_code),
         "stacked": list(stack_shape(buffer)),
         "streams": list(config.streams),
         "slots": config.slots,
@@ -51,26 +54,19 @@ def describe(buffer: Buffer) -> Json:
 
 
 def _describe_setting(setting: Setting) -> Json:
-    return _as_written(type(setting), setting._arguments(static=True))
+    return {"type": type(setting).__name__} | setting._arguments(static=True)
 
 
-def _as_written(kind: type[Setting], arguments: Json) -> Json:
-    """An argument that release 0.1 lacks is left out at its default, so 0.1 can read the rest."""
-    defaults = kind._defaults(static=True)
-    is_idle = [name for name in _LATER_ARGUMENTS if arguments.get(name) == defaults.get(name)]
-    return {"type": kind.__name__} | {
-        name: x for name, x in arguments.items() if name not in is_idle
-    }
+def own_classes(buffer: Buffer) -> Classes:
+    """Returns the classes of its view and sampler, if they are the user's own."""
+    state = state_of(buffer)
+    return tuple(kind for kind in map(type, (state.view, state.sampler)) if kind not in _SETTINGS)
 
 
 def check_own_types(buffer: Buffer) -> None:
     """Refuses a user's subclass of a setting: `load` could not rebuild it, or would mistake it."""
-    state, when_full = state_of(buffer), config_of(buffer).when_full
-    for role, setting in (("view", state.view), ("sampler", state.sampler)):
-        if type(setting) not in _SETTINGS.values():
-            raise foreign_class(role, type(setting).__name__)
-    if when_full not in WHEN_FULL:
-        raise foreign_class("when_full", when_full)
+    for kind in own_classes(buffer):
+        raise foreign_class("view" if issubclass(kind, View) else "sampler", kind.__name__)
 
 
 def foreign_class(role: str, name: str) -> TypeError:
@@ -83,51 +79,55 @@ def foreign_class(role: str, name: str) -> TypeError:
     )
 
 
-def complete(saved: Json) -> Json:
-    """Returns the description as this release would write it, or refuses what it does not know."""
+def check_names(saved: Json) -> None:
+    """Refuses an item or a rule that a later release has added."""
     structure.check_nodes(saved["item"])
     check_known("when_full", [saved["when_full"]], WHEN_FULL)
+
+
+def complete(saved: Json, own: Classes = ()) -> Json:
+    """Returns the description with every argument of its view and sampler."""
     settings = {}
     for role in ("view", "sampler"):
-        given = dict(saved[role])
-        kind = given.pop("type")
-        check_known(role, [kind], _SETTINGS)
-        settings[role] = _as_written(_SETTINGS[kind], with_defaults(kind, given, static=True))
+        kind, given = _class_and_arguments(saved[role], own)
+        check_known(f"{kind.__name__} argument", given, kind._defaults(static=True))
+        settings[role] = {"type": kind.__name__} | earlier.with_all_arguments(kind, given)
     return saved | settings
 
 
 def with_joins_of(like: Buffer, saved: Json) -> Json:
     """Lets `like` set `check_joins`, which bears only on later writes."""
-    view = {name: x for name, x in saved["view"].items() if name != "check_joins"}
     wanted = _describe_setting(state_of(like).view)
-    return saved | {"view": view | {name: x for name, x in wanted.items() if name == "check_joins"}}
+    if "check_joins" not in wanted.keys() & saved["view"].keys():
+        return saved
+    return saved | {"view": saved["view"] | {"check_joins": wanted["check_joins"]}}
 
 
-def with_defaults(kind: str, saved: Json, static: bool) -> Json:
-    """Adds the arguments that a view or sampler has gained. A default must keep what it did."""
-    defaults = _SETTINGS[kind]._defaults(static=static)
-    check_known(f"{kind} argument", saved, defaults)
-    return defaults | saved
-
-
-def rebuild_setting(saved: Json, numbers: Json) -> Setting:
+def rebuild_setting(saved: Json, numbers: Json, own: Classes = ()) -> Setting:
     """Returns the view or sampler with this description and these array arguments."""
-    static = {name: value for name, value in saved.items() if name != "type"}
-    return _SETTINGS[saved["type"]](**static, **numbers)
+    kind, static = _class_and_arguments(saved, own)
+    check_known(f"{kind.__name__} argument", numbers, kind._defaults(static=False))
+    return kind(**static, **numbers)
+
+
+def _class_and_arguments(saved: Json, own: Classes) -> tuple[type[Setting], Json]:
+    classes = {kind.__name__: kind for kind in (*_SETTINGS, *own)}
+    check_known("setting", [saved["type"]], classes)
+    return classes[saved["type"]], {name: x for name, x in saved.items() if name != "type"}
 
 
 def rebuild_config(saved: Json) -> Config:
-    """Returns the config of the saved buffer on one device."""
-    schema = Schema.of(structure.rebuild(saved["item"]))
-    return Config(schema, tuple(saved["streams"]), saved["slots"], saved["when_full"])
+    """Returns the config of the saved buffer on the default device."""
+    schema, streams = Schema.of(structure.rebuild(saved["item"])), tuple(saved["streams"])
+    return Config(schema, streams, saved["slots"], saved["when_full"], layout=layout_on(None))
 
 
 def check_precision(saved: Json) -> None:
     """Refuses fields that JAX would narrow without a word."""
-    for name, leaf in structure.arrays_in(saved["item"]):
-        if jax.dtypes.canonicalize_dtype(leaf["dtype"]) != np.dtype(leaf["dtype"]):
+    for name, node in structure.nodes(saved["item"]):
+        if (dtype := node.get("dtype")) and jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype):
             raise ValueError(
-                f"{name} was saved as {leaf['dtype']}, which JAX cannot hold with x64 off. "
+                f"{name} was saved as {dtype}, which JAX cannot hold with x64 off. "
                 'Call jax.config.update("jax_enable_x64", True) first.'
             )
 
@@ -143,7 +143,7 @@ def difference(saved: Json, like: Json) -> str | None:
 
 def _as_typed(description: Json) -> Json:
     def call(setting: Json) -> str:
-        given = (f"{name}={value!r}" for name, value in sorted(setting.items()) if name != "type")
+        given = (f"{name}={value!r}" for name, value in setting.items() if name != "type")
         return f"{setting['type']}({', '.join(given)})"
 
     return {

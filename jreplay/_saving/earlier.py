@@ -10,7 +10,8 @@ import sys
 import types
 from typing import Any
 
-from jreplay._base.pytree import Node
+from jreplay._base.pytree import Node, Setting
+from jreplay._core.shard import COUNTERS
 
 _MOVED_MODULES = {
     "_buffer": "_core.buffer",
@@ -89,6 +90,16 @@ def _set_attributes(node: Node, state: dict[str, Any]) -> None:
     """Gives a pickled object its attributes, under the names that they have now."""
     renamed = _RENAMED_FIELDS.get(type(node).__name__, {})
     vars(node).update({renamed.get(name, name): value for name, value in state.items()})
+
+
+def with_all_arguments(kind: type[Setting], saved: dict[str, Any]) -> dict[str, Any]:
+    """Adds the static arguments that a setting has gained. A default must keep what it did."""
+    return kind._defaults(static=True) | saved
+
+
+def with_all_counters(saved: dict[str, Any]) -> dict[str, Any]:
+    """Adds a count of zero for what `stats` did not count then."""
+    return dict.fromkeys(COUNTERS, 0) | saved
 
 
 def _unused() -> None:

@@ -73,7 +73,7 @@ class Placement:
 
     def gather(self, leaf: jax.Array) -> np.ndarray:
         """Returns a small leaf as `[*stacked, shards]`, in every process."""
-        if not leaf.is_fully_addressable:
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
             leaf = multihost_utils.process_allgather(leaf, tiled=True)
         whole = np.asarray(leaf)
         return whole if self.config.mesh is not None else np.expand_dims(whole, len(self.stacked))

@@ -1,56 +1,55 @@
-"""The few numbers that belong to a whole buffer, as JSON and back."""
+"""The few numbers that belong to a whole buffer, by name and back."""
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jreplay._core.shard import COUNTERS, Shard
-from jreplay._saving.description import rebuild_setting, with_defaults
+from jreplay._saving import earlier
+from jreplay._saving.description import Classes, rebuild_setting
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json
 
 
 def describe(shard: Shard, placement: Placement) -> Json:
-    """Returns nested lists `[*stacked]`; the counts of what was ignored have `[shards]` too."""
+    """Returns arrays `[*stacked]`; the counts of what was ignored have `[shards]` too."""
 
-    def shared(leaf: Any) -> Any:
-        return placement.gather(leaf)[..., 0].tolist()
+    def shared(leaf: Any) -> np.ndarray:
+        return np.asarray(placement.gather(leaf).take(0, axis=len(placement.stacked)))
 
-    ignored = placement.gather(shard.ignored)
+    counts = np.moveaxis(placement.gather(shard.ignored), -1, 0)
     return {
-        "view": {name: shared(x) for name, x in shard.view._arguments(static=False).items()},
-        "sampler": {name: shared(x) for name, x in shard.sampler._arguments(static=False).items()},
+        "view": jax.tree.map(shared, shard.view._arguments(static=False)),
+        "sampler": jax.tree.map(shared, shard.sampler._arguments(static=False)),
         "max_priority": shared(shard.max_priority),
-        "ignored": {name: ignored[..., i].tolist() for i, name in enumerate(COUNTERS)},
+        "ignored": dict(zip(COUNTERS, counts, strict=True)),
     }
 
 
-def rebuild(saved: Json, description: Json, placement: Placement) -> dict[str, Any]:
-    """Returns NumPy leaves shaped as the buffer's are."""
-    shards = placement.config.peers.count
-    shape = placement.stacked + placement.config.shard_axis
+def rebuild(saved: Json, description: Json, placement: Placement, own: Classes) -> dict[str, Any]:
+    """Returns NumPy leaves shaped as the buffer's are. JSON has lists in place of the arrays."""
+    shards, stacked = placement.config.peers.count, placement.stacked
 
-    def shared(value: Any, dtype: Any = np.float64) -> np.ndarray:
-        return np.full((*placement.stacked, shards), np.array(value, dtype)[..., None]).reshape(
-            shape
-        )
+    def shared(value: Any) -> np.ndarray:
+        each = np.asarray(value) if np.ndim(value) else np.full(stacked, value)
+        return np.stack([each] * shards, axis=len(stacked)) if placement.config.shard_axis else each
 
     def setting(role: str) -> Any:
-        numbers = with_defaults(description[role]["type"], saved[role], static=False)
-        arrays = {name: shared(x) for name, x in numbers.items() if x is not None}
-        return rebuild_setting(description[role], arrays)
+        numbers = {name: np.array(x) if type(x) is list else x for name, x in saved[role].items()}
+        return jax.tree.map(shared, rebuild_setting(description[role], numbers, own))
 
-    def counts(name: str) -> np.ndarray:
-        if name not in saved["ignored"]:  # An earlier release did not count it.
-            return np.zeros(shape, np.int32)
-        each = np.array(saved["ignored"][name], np.int64)
+    def counts(value: Any) -> np.ndarray:
+        each = np.zeros((*stacked, 1), np.int64) + value
         if each.shape[-1] != shards:  # Only the total shows, so the first shard takes it all.
             each = each.sum(-1, keepdims=True) * (np.arange(shards) == 0)
-        return np.minimum(each, np.iinfo(np.int32).max).astype(np.int32).reshape(shape)
+        each = np.minimum(each, np.iinfo(np.int32).max).astype(np.int32)
+        return each.reshape(stacked + placement.config.shard_axis)
 
+    ignored = earlier.with_all_counters(saved["ignored"])
     return {
         "view": setting("view"),
         "sampler": setting("sampler"),
-        "max_priority": shared(saved["max_priority"], np.float32),
-        "ignored": np.stack([counts(name) for name in COUNTERS], axis=-1),
+        "max_priority": shared(saved["max_priority"]).astype(np.float32),
+        "ignored": np.stack([counts(ignored[name]) for name in COUNTERS], axis=-1),
     }

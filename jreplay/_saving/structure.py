@@ -4,7 +4,7 @@ import collections
 import enum
 import json
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import fields as dataclass_fields
+from dataclasses import fields
 from typing import Any, cast
 
 import jax
@@ -17,19 +17,14 @@ from jreplay._base.schema import Field, is_key
 
 Json = dict[str, Any]
 
-_RECORDS = {
-    "Step": Step,
-    "Transition": Transition,
-    "HindsightTransition": HindsightTransition,
-    "Sequence": Sequence,
-    "Batch": Batch,
-    "Stats": Stats,
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Step, Transition, HindsightTransition, Sequence, Batch, Stats)
 }
 _PLAIN = (str, int, float, bool, type(None))
 _NODES = ("none", "array", "flag", "key", "dict", "list", "tuple", "other", *_RECORDS)
 
 
-def check_known(kind: str, names: Iterable[str], known: Container[str]) -> None:
+def check_known(kind: str, names: Iterable[Any], known: Container[Any]) -> None:
     """Refuses a name that this release never writes. The manifest's checksum rules out damage."""
     for name in names:
         if name not in known:
@@ -38,8 +33,11 @@ def check_known(kind: str, names: Iterable[str], known: Container[str]) -> None:
             )
 
 
-def describe(node: PyTree) -> Json:
-    """Returns the description of a pytree of `Field`s."""
+def describe(node: PyTree, with_code: bool) -> Json:
+    """Returns the description of a pytree of `Field`s.
+
+    A pickle can also hold `code`, the structure with which JAX rebuilds a user's own type of node.
+    """
     if node is None:
         return {"type": "none"}
     if isinstance(node, Field):
@@ -59,7 +57,9 @@ def describe(node: PyTree) -> Json:
         head = {"type": "other", "class": kind.__name__, "static": list(_plain_values(static))}
         if kind is collections.OrderedDict and not all(map(_is_plain, node)):
             head["class"] = "collections.OrderedDict"  # Or `rebuild` would give enums as strings.
-    return head | {"children": [[name, describe(child)] for name, child in named]}
+        if with_code:
+            head["code"] = structure
+    return head | {"children": [[name, describe(child, with_code)] for name, child in named]}
 
 
 def _child_name(path: Any) -> str:
@@ -89,15 +89,20 @@ def _plain_values(static: Any) -> Iterator[Any]:
         yield static
 
 
-def check_nodes(node: Json) -> None:
+def nodes(node: Json, name: str = "item") -> Iterator[tuple[str, Json]]:
+    """Yields the path and description of every node, depth first."""
+    yield name, node
+    for key, child in node.get("children", ()):
+        yield from nodes(child, name + _step(node, key))
+
+
+def check_nodes(item: Json) -> None:
     """Refuses the types of node, and the fields of records, that a later release has added."""
-    kind, children = node["type"], node.get("children", ())
-    check_known("type of item", [kind], _NODES)
-    if kind in _RECORDS:
-        fields = [field.name for field in dataclass_fields(cast(Any, _RECORDS[kind]))]
-        check_known(f"{kind} field", (key for key, _ in children), fields)
-    for _, child in children:
-        check_nodes(child)
+    for _, node in nodes(item):
+        check_known("type of item", [kind := node["type"]], _NODES)
+        if kind in _RECORDS:
+            known = [field.name for field in fields(_RECORDS[kind])]
+            check_known(f"{kind} field", (key for key, _ in node["children"]), known)
 
 
 def rebuild(node: Json, name: str = "item") -> PyTree:
@@ -109,55 +114,48 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
         return Field(tuple(node["shape"]), versions.key_dtype(node["impl"]))
     if kind in ("array", "flag"):
         return Field(tuple(node["shape"]), jnp.dtype(node["dtype"]), flag=kind == "flag")
-    if kind == "other" and not _is_ordered_dict(node):
+    if kind == "other" and "code" not in node and not _is_ordered_dict(node):
         raise ValueError(
             f"{name} was saved as {_show(node)}, which a checkpoint cannot rebuild because it "
             "holds no code. Pass like=, made with the arguments that the saved buffer had at init."
         )
-    children = {
-        _as_key(key): rebuild(child, name + _step(node, key)) for key, child in node["children"]
-    }
-    if kind in _RECORDS:
-        record: Any = _RECORDS[kind]
-        return record(**{f.name: children.get(f.name) for f in dataclass_fields(record)})
-    if kind == "dict":
-        return children
+    children = [rebuild(child, name + _step(node, key)) for key, child in node["children"]]
+    if "code" in node:
+        return node["code"].unflatten(children)
     if kind == "other":
-        return collections.OrderedDict(zip(node["static"], children.values(), strict=True))
-    return list(children.values()) if kind == "list" else tuple(children.values())
+        return collections.OrderedDict(zip(node["static"], children, strict=True))
+    if kind in ("list", "tuple"):
+        return children if kind == "list" else tuple(children)
+    named = dict(zip(_keys(node), children, strict=True))
+    if kind == "dict":
+        return named
+    return _RECORDS[kind](**{field.name: named.get(field.name) for field in fields(_RECORDS[kind])})
 
 
 def _is_ordered_dict(node: Json) -> bool:
     """Its static values are its keys, unless `_plain_values` has split or dropped some."""
-    names = [name for name, _ in node["children"]]
-    return node["class"] == "OrderedDict" and list(map(str, node["static"])) == names
+    return node["class"] == "OrderedDict" and list(map(str, node["static"])) == _keys(node)
 
 
 def _as_key(key: Any) -> Any:
     return tuple(map(_as_key, key)) if isinstance(key, list | tuple) else key
 
 
-def difference(saved: Json, like: Json, name: str = "item") -> str | None:
+def _keys(node: Json) -> list[Any]:
+    return [_as_key(key) for key, _ in node.get("children", ())]
+
+
+def difference(saved: Json, like: Json) -> str | None:
     """Says where two descriptions first differ."""
-    if _outline(saved) != _outline(like):
-        return f"{name} was saved as {_show(saved)}, but like has {_show(like)}"
-    pairs = zip(saved.get("children", ()), like.get("children", ()), strict=True)
-    found = (difference(a, b, name + _step(saved, key)) for (key, a), (_, b) in pairs)
-    return next(filter(None, found), None)
-
-
-def arrays_in(node: Json, name: str = "item") -> Iterator[tuple[str, Json]]:
-    """Yields the path and description of every leaf that is not a key."""
-    if "dtype" in node:
-        yield name, node
-    for key, child in node.get("children", ()):
-        yield from arrays_in(child, name + _step(node, key))
+    for (name, ours), (_, theirs) in zip(nodes(saved), nodes(like), strict=True):
+        if _outline(ours) != _outline(theirs):
+            return f"{name} was saved as {_show(ours)}, but like has {_show(theirs)}"
+    return None
 
 
 def _outline(node: Json) -> str:
     """Leaves out the name of a class: renaming one must not strand its checkpoints."""
-    keys = [key for key, _ in node.get("children", ())]
-    return json.dumps(node | {"children": keys, "class": None}, sort_keys=True)
+    return json.dumps(node | {"children": _keys(node), "class": None}, sort_keys=True)
 
 
 def _step(node: Json, key: Any) -> str:
@@ -170,5 +168,4 @@ def _show(node: Json) -> str:
     if node["type"] == "none":
         return "None"
     static = f" and static values {node['static']}" if node.get("static") else ""
-    keys = [_as_key(key) for key, _ in node["children"]]
-    return f"a {node.get('class', node['type'])} with entries {keys}{static}"
+    return f"a {node.get('class', node['type'])} with entries {_keys(node)}{static}"

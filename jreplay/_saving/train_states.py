@@ -37,11 +37,8 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
     fault: str | None = "what was saved there is not a buffer"
     if isinstance(state, dict) and _DESCRIPTION in state:
         saved = json.loads(np.asarray(state[_DESCRIPTION], np.uint8).tobytes())
-        wanted = description.describe(target)
-        # Only the target knows a user's own subclass of a setting, so `complete` would refuse it.
-        fault = description.difference(saved, wanted) and description.difference(
-            description.complete(saved), wanted
-        )
+        saved = description.complete(saved, description.own_classes(target))
+        fault = description.difference(saved, description.describe(target))
     if fault is None and (odd := set(state["_shard"]["view"]) ^ set(children_of(target.view))):
         fault = f"only one of their views has a {min(odd)}"
     if fault is None:
@@ -59,8 +56,8 @@ def _as_saved(target: Buffer, state: dict[str, Any]) -> Buffer:
 
 
 def _from_state(target: Buffer, state: dict[str, Any]) -> Buffer:
-    arrays = {name: x for name, x in state.items() if name != _DESCRIPTION}
-    saved = from_state_dict(_as_saved(target, state), arrays)
+    shapes = _as_saved(target, state)
+    saved = from_state_dict(shapes, {name: x for name, x in state.items() if name != _DESCRIPTION})
     return with_layout(saved, config_of(target).layout)
 
 

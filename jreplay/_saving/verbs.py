@@ -1,8 +1,7 @@
-"""`save` and `load`. Both move a few slots of every stream at a time, to spare memory."""
+"""`save` and `load`, which keep the saved form in a folder."""
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -15,17 +14,14 @@ from jax.experimental import multihost_utils
 
 from jreplay._base import checks, versions
 from jreplay._base.signals import Deferred
-from jreplay._core.buffer import Buffer, from_state, state_of
+from jreplay._core.buffer import Buffer
 from jreplay._core.config import Config, layout_on
-from jreplay._core.shard import Shard
-from jreplay._saving import arrays, claims, description, folder, parts, scalars
+from jreplay._saving import claims, description, folder, parts
+from jreplay._saving.form import Outline, Part, Source, parts_in
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
 from jreplay._stores.saved import Arrays
 from jreplay._views.base import View
-
-# A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
-_PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
 
 
 class Offload(Protocol):
@@ -98,25 +94,19 @@ def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | Non
         )
     # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
     with Deferred(interruptible=True), versions.without_mesh(), contextlib.ExitStack() as stack:
-        config = offload.outer(placement.config) if offload else placement.config
-        shard, width = placement.put(state_of(buffer)), _slots_per_part(buffer, placement, config)
-        content = {
-            "buffer": description.describe(from_state(config, state_of(buffer))),
-            "scalars": scalars.describe(shard, placement),
-            "memory": memory,
-            "slots_per_part": width,
-        }
-        _check_loadable(shard, content, placement)
+        source = Source.of(buffer)
+        content = source.describe(offload.outer(placement.config) if offload else placement.config)
+        content = json.loads(json.dumps(content | {"memory": memory}, default=np.ndarray.tolist))
+        source.check_loadable(content)
         token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
         data = folder.data_folder(root, token)
-        checksums = {}
-        for name, start, number in _plan(placement.config.slots, width):
-            put = parts.write if number else parts.write_and_verify  # That part is tiny.
-            part = _extract(placement, number, shard, start)
-            checksums[name] = put(
-                data / name, offload.fetched(part) if offload else part, placement
-            )
-            del part
+
+        def store(part: Part) -> parts.Checksums:
+            arrays = offload.fetched(source.read(part)) if offload else source.read(part)
+            put = parts.write if part.slots else parts.write_and_verify  # That part is tiny.
+            return put(data / part.name, arrays, placement)
+
+        checksums = {part.name: store(part) for part in parts_in(content)}
         _in_first_process(root, lambda: folder.commit(data, content | {"parts": checksums}))
 
 
@@ -135,44 +125,37 @@ def read(
     with Deferred(interruptible=True), versions.without_mesh(), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
         claims.check(root, manifest)
-        saved, data = description.complete(manifest["buffer"]), root / manifest["data"]
+        description.check_names(manifest["buffer"])
+        saved = description.complete(manifest["buffer"])
         claims.check_window(root, saved)
         saved = saved if like is None else description.with_joins_of(like, saved)
-        memory, checksums = manifest["memory"], manifest["parts"]
+        memory, checksums, data = manifest["memory"], manifest["parts"], root / manifest["data"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
-        known = placement.put(scalars.rebuild(manifest["scalars"], saved, placement))
-        has_priorities, whole, offload = "priority" in checksums["slots-0"], placement, None
-        outline = _blank.eval_shape(whole, has_priorities, known)
-        plan = _plan(saved["slots"], manifest["slots_per_part"])
-        expected = {
-            n: _extract.eval_shape(whole, n, outline, np.int32(0)) for n in {n for *_, n in plan}
-        }
-        for name, _, number in reversed(plan):  # A false count of slots shows in the last part.
-            check_known("array", checksums[name], expected[number])
-            parts.check(data / name, expected[number])
-        if offload_for is not None and not whole.stacked:
-            offload = offload_for(whole.config, known["view"])
-            placement = dataclasses.replace(whole, config=offload.inner(whole.config))
-        shard = _blank(placement, has_priorities, known)
-        for name, start, number in plan:
-            part = parts.read(data / name, expected[number], checksums[name], placement)
-            part = offload.stowed(part) if offload else part
-            # Waiting keeps the next part from being read while this one is still held.
-            shard = jax.block_until_ready(_insert(placement, number, shard, part, start))
-            del part
-        return from_state(placement.config, _reindex(placement, shard)), memory, offload
+        has_priorities, plan = "priority" in checksums["slots-0"], parts_in(manifest)
+        outline = Outline.of(manifest | {"buffer": saved}, placement, has_priorities)
+        expected, offload = outline.shapes_of(plan), None
+        for name in reversed(expected):  # A false count of slots shows in the last part.
+            check_known("array", checksums[name], expected[name])
+            parts.check(data / name, expected[name])
+        if offload_for is not None and not placement.stacked:
+            offload = offload_for(placement.config, outline.scalars["view"])
+            outline = outline.with_config(offload.inner(placement.config))
+
+        def fetch(part: Part) -> Arrays:
+            arrays = parts.read(
+                data / part.name, expected[part.name], checksums[part.name], placement
+            )
+            return offload.stowed(arrays) if offload else arrays
+
+        return outline.filled(plan, fetch), memory, offload
 
 
 def converted(buffer: Buffer, config: Config, convert: Callable[[Arrays], Arrays]) -> Buffer:
     """Returns what saving and loading would, if `convert` made each part fit another schema."""
-    source, shard = Placement.of(buffer), state_of(buffer)
-    target = dataclasses.replace(source, config=config)
-    known = {name: getattr(shard, name) for name in ("view", "sampler", "max_priority", "ignored")}
-    result = _blank(target, shard.priority is not None, known)
-    for _, start, number in _plan(config.slots, _slots_per_part(buffer, source, config)):
-        part = convert(_extract(source, number, shard, start))
-        result = jax.block_until_ready(_insert(target, number, result, part, start))
-    return from_state(config, _reindex(target, result))
+    source = Source.of(buffer)
+    content = source.describe(config)
+    outline = source.outline(content, description.own_classes(buffer)).with_config(config)
+    return outline.filled(parts_in(content), lambda part: convert(source.read(part)))
 
 
 def _check_on_hand(buffer: Any) -> None:
@@ -189,30 +172,11 @@ def _check_on_hand(buffer: Any) -> None:
             raise ValueError("buffer was donated. Save the one that the jitted function returned.")
 
 
-def _check_loadable(shard: Shard, content: Json, placement: Placement) -> None:
-    """Rehearses `load` on shapes alone, so that a bad checkpoint never replaces a good one."""
-    manifest = json.loads(json.dumps(content))
-    description.check_precision(manifest["buffer"])
-    known = placement.put(scalars.rebuild(manifest["scalars"], manifest["buffer"], placement))
-    blank = _blank.eval_shape(placement, shard.priority is not None, known)
-    # As text, because JAX finds two structures equal even if their dataclasses differ.
-    if str(jax.tree.structure(shard.store)) != str(jax.tree.structure(blank.store)):
-        raise description.foreign_class("when_full", placement.config.when_full)
-    found, wanted = (jax.tree.leaves((x.store, x.priority)) for x in (shard, blank))
-    for got, want in zip(found, wanted, strict=True):
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            raise ValueError(
-                f"buffer has an array {got.dtype}{list(got.shape)} where init made "
-                f"{want.dtype}{list(want.shape)}, so it could not be loaded. Leave the buffer out "
-                "of any jax.tree.map that casts or slices your state."
-            )
-
-
 def _target(root: Path, saved: Json, like: Buffer | None, any_capacity: Any) -> Placement:
     """Decides where the buffer goes, or refuses."""
     description.check_precision(saved)
     if like is None:
-        return _laid_out(Placement(description.rebuild_config(saved), tuple(saved["stacked"])))
+        return Placement(description.rebuild_config(saved), tuple(saved["stacked"]))
     placement = Placement.of(like)
     slots = saved["slots"] if any_capacity else placement.config.slots
     if fault := description.difference(saved, description.describe(like) | {"slots": slots}):
@@ -225,28 +189,10 @@ def _target(root: Path, saved: Json, like: Buffer | None, any_capacity: Any) -> 
             f"like must live in one process or in all {jax.process_count()}, "
             f"got {placement.processes}."
         )
-    return _laid_out(placement, slots=slots)
-
-
-def _laid_out(placement: Placement, **changes: Any) -> Placement:
-    """Gives the buffer the layout of the devices that it goes to."""
-    config = dataclasses.replace(placement.config, layout=layout_on(placement.sharding), **changes)
+    config = dataclasses.replace(
+        placement.config, slots=slots, layout=layout_on(placement.sharding)
+    )
     return dataclasses.replace(placement, config=config)
-
-
-def _slots_per_part(buffer: Buffer, placement: Placement, config: Config) -> int:
-    """`config` is that of the parts, whose leaves may be larger than the buffer's."""
-    total, slots = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)), config.slots
-    total += config.capacity * max(config.schema.nbytes - placement.config.schema.nbytes, 0)
-    wanted = min(max(total // _PARTS, _LEAST_BYTES), _MOST_BYTES * placement.processes)
-    return -(-slots // min(-(-total // wanted), claims.MAX_PARTS))
-
-
-def _plan(slots: int, width: int) -> list[tuple[str, np.int32, int]]:
-    """Each part's name, first slot and number of slots. The streams' counters have none."""
-    starts = range(0, slots, width)
-    runs = [(f"slots-{i}", np.int32(at), min(width, slots - at)) for i, at in enumerate(starts)]
-    return [("streams", np.int32(0), 0), *runs]
 
 
 def _in_first_process(root: Path, step: Callable[[], int | None]) -> int:
@@ -261,31 +207,3 @@ def _in_first_process(root: Path, step: Callable[[], int | None]) -> int:
     if not outcome[0]:
         raise OSError(f"Process 0 could not save to {root}. Its own error says why.")
     return int(outcome[1])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _extract(placement: Placement, number: int, shard: Shard, start: Any) -> Arrays:
-    def local(shard: Shard, _: None) -> Arrays:
-        return arrays.read_slots(shard, start, number) if number else shard.stream_arrays()
-
-    return placement.each(local, shard)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _insert(placement: Placement, number: int, shard: Shard, part: Arrays, start: Any) -> Shard:
-    def local(shard: Shard, part: Arrays) -> Shard:
-        if number:
-            return arrays.write_slots(shard, part, start)
-        return shard.with_stream_arrays(part)
-
-    return placement.each(local, shard, part)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _blank(placement: Placement, has_priorities: bool, known: Arrays) -> Shard:
-    return placement.each(lambda x, _: arrays.blank(placement.config, x, has_priorities), known)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _reindex(placement: Placement, shard: Shard) -> Shard:
-    return placement.each(lambda shard, _: shard.reindexed(placement.config.layout), shard)

@@ -16,7 +16,7 @@ import pytest
 import jreplay
 import jreplay.dqn
 from jreplay._kernels import platforms
-from jreplay._saving import description, verbs
+from jreplay._saving import description, form
 from tests.helpers.devices import cpus
 from tests.helpers.pytrees import assert_same
 from tests.helpers.runs import STEP, play, random_turn, turn
@@ -28,8 +28,8 @@ from tests.helpers.versions import (
 
 @pytest.fixture
 def three_parts(monkeypatch):
-    monkeypatch.setattr(verbs, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(verbs, "_PARTS", 3)
+    monkeypatch.setattr(form, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(form, "_PARTS", 3)
 
 
 def reservoir(alpha, seed):

@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
-from jreplay._saving import description, verbs
+from jreplay._saving import description, form
 from tests.helpers.pytrees import assert_same
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint_v1"
@@ -76,7 +76,8 @@ def test_a_stack_of_sharded_sequences():
     Step 2 terminated, with next_obs x + 0.5.
     """
     stack = jreplay.load(VERSION_1 / "sequences")
-    assert description.describe(stack) == manifest_of(VERSION_1 / "sequences")["buffer"]
+    saved = manifest_of(VERSION_1 / "sequences")["buffer"]
+    assert description.describe(stack) == description.complete(saved)
     batch = jax.jit(jax.vmap(lambda b: jreplay.sample(b, jax.random.key(0), 32)))(stack)
     batch = jax.device_get(batch)
     base = (np.array([[0], [100]]) + 10 * batch.stream)[..., None]
@@ -100,13 +101,21 @@ def test_the_stored_names_of_settings():
     step = jreplay.Step(obs=0, action=0, reward=0, next_obs=0, terminated=False, truncated=False)
     weighted = {"stratified": True, "normalize": "batch"}
     window = {"burn_in": 0, "stride": 1, "cross_episodes": False, "time_major": False}
+    frames = {"stack": None, "pad": "zero", "check_joins": True}
+    initial = {"initial": "max_ever"}
     for role, setting, kind, static, numbers in [
         ("view", jreplay.Items(), "Items", {}, []),
-        ("view", jreplay.Transitions(), "Transitions", {"n": 1, "stack": None}, ["gamma"]),
-        ("view", jreplay.Hindsight(3), "Hindsight", {"horizon": 3}, ["gamma"]),
-        ("view", jreplay.Sequences(2), "Sequences", {"length": 2, "stack": None} | window, []),
+        ("view", jreplay.Transitions(), "Transitions", {"n": 1} | frames, ["gamma"]),
+        ("view", jreplay.Hindsight(3), "Hindsight", {"horizon": 3, "check_joins": True}, ["gamma"]),
+        ("view", jreplay.Sequences(2), "Sequences", {"length": 2} | frames | window, []),
         ("sampler", jreplay.Uniform(), "Uniform", {"replace": True}, []),
-        ("sampler", jreplay.Prioritized(), "Prioritized", weighted, ["alpha", "beta", "eps"]),
+        (
+            "sampler",
+            jreplay.Prioritized(),
+            "Prioritized",
+            weighted | initial,
+            ["alpha", "beta", "eps"],
+        ),
         ("sampler", jreplay.Ranked(), "Ranked", weighted, ["alpha", "beta"]),
     ]:
         saved = described(step, **{role: setting})
@@ -184,10 +193,11 @@ def test_a_name_from_a_later_release_is_refused(place, tmp_path):
 
 def test_what_is_written_today_is_version_1(layout, tmp_path, monkeypatch):
     jreplay.Memory.load(VERSION_1 / "reservoir").save(tmp_path / "reservoir")
-    monkeypatch.setattr(verbs, "_slots_per_part", lambda *_: 4)
+    monkeypatch.setattr(form.Source, "_slots_per_part", lambda *_: 4)
     jreplay.save(tmp_path / "episodes", jreplay.load(VERSION_1 / "episodes"))
     for name in ("episodes", "reservoir"):
         new, old = manifest_of(tmp_path / name), manifest_of(VERSION_1 / name)
+        old["buffer"] = description.complete(old["buffer"])  # Settings have gained arguments.
         assert new | {"data": None, "sha256": None} == old | {"data": None, "sha256": None}
 
 
@@ -195,7 +205,7 @@ def test_what_is_written_today_is_version_1(layout, tmp_path, monkeypatch):
 def test_plain_orbax_reads_the_arrays_as_documented(writer, tmp_path, monkeypatch):
     path = VERSION_1 / "episodes"
     if writer == "this version":
-        monkeypatch.setattr(verbs, "_slots_per_part", lambda *_: 4)
+        monkeypatch.setattr(form.Source, "_slots_per_part", lambda *_: 4)
         jreplay.save(tmp_path, jreplay.load(path))
         path = tmp_path
     manifest, parts = manifest_of(path), {}

@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import jreplay
-from jreplay._saving import claims, verbs
+from jreplay._saving import form
 from jreplay._stores.eviction import Rule
 from tests.helpers.versions import enable_x64
 
@@ -73,8 +73,8 @@ def test_what_could_not_be_loaded_is_refused_and_nothing_is_touched(message, goo
 
 
 def test_save_stays_within_the_limit_on_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(verbs, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(claims, "MAX_PARTS", 2)
+    monkeypatch.setattr(form, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(form, "MAX_PARTS", 2)
     jreplay.save(tmp_path, jreplay.extend(jreplay.init(0, 10), np.arange(3)))
     assert len(list(tmp_path.glob("*/slots-*"))) == 2
     assert jreplay.contents(jreplay.load(tmp_path)).tolist() == [0, 1, 2]
