@@ -29,7 +29,7 @@ from jreplay._core.verbs import (
     with_sampler,
 )
 from jreplay._datasets.arrays import from_arrays
-from jreplay._datasets.episodes import from_minari
+from jreplay._datasets.minari import from_minari
 from jreplay._datasets.vault import from_vault
 from jreplay._debug.in_place import assert_in_place
 from jreplay._debug.plot import plot

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jreplay._base.pytree import PyTree
-from jreplay._datasets.rows import Joined
+from jreplay._datasets.columns import as_column, join
 
 
 def is_arrow(value: Any) -> bool:
@@ -13,27 +12,24 @@ def is_arrow(value: Any) -> bool:
     return any(kind.__module__.startswith("pyarrow.") for kind in type(value).__mro__)
 
 
-def fields_of(column: Any) -> dict[str, Any] | None:
-    """Returns the columns within a column of structs, or None for any other."""
+def unpacked(column: Any) -> Any:
+    """Returns a dict for a column of structs, and any other as it is."""
     import pyarrow as pa
 
     if not isinstance(getattr(column, "type", None), pa.StructType):
-        return None
+        return column
     return dict(zip((field.name for field in column.type), column.flatten(), strict=True))
 
 
-def from_arrow(name: str, column: Any) -> PyTree:
-    """Returns an array with an axis for each level of lists, or a dict for a column of structs."""
+def from_arrow(name: str, column: Any) -> Any:
+    """Returns an array or a `Column`, with an axis for each level of lists."""
     import pyarrow as pa
 
-    _check_complete(name, column)
-    if (fields := fields_of(column)) is not None:
-        return fields
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     parts = [_as_numpy(name, chunk) for chunk in chunks if len(chunk)] or [np.zeros(0)]
     if len(parts) == 1 or parts[0].dtype == object:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return Joined([f"chunk {i} of {name}" for i in range(len(parts))], parts.__getitem__)
+    return join(name, lambda i: as_column(f"chunk {i} of {name}", parts[i]), len(parts))[0]
 
 
 def _as_numpy(name: str, array: Any) -> np.ndarray:

@@ -1,181 +1,136 @@
-"""Steps from the episodes of a Minari dataset."""
+"""Tables from files that keep each episode apart, as robomimic and d3rlpy do."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import keystr
-from tqdm import tqdm
 
+from jreplay._base import checks
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Step
-from jreplay._base.schema import FLAG, Field, LeadingAxes, Schema, as_array, field_of
-from jreplay._core.buffer import Buffer
-from jreplay._datasets.finite import NonFinite, check_rewards
-from jreplay._datasets.loader import Recording, load, streams_of
-from jreplay._datasets.rows import by_part
-from jreplay._datasets.sources import check_path_depth
+from jreplay._datasets.columns import Column, join
+from jreplay._datasets.conventions import ROBOMIMIC, Convention
+from jreplay._datasets.other_ends import bears_on_ends
+from jreplay._datasets.sources import Source, check_path_depth, columns_of, nested, peek, read
+from jreplay._datasets.table import Table, as_table
+
+_DEMO = re.compile(r"demo_\d+")
+_ROBOMIMIC = {"obs": "observations", "next_obs": "next_observations", "dones": "terminals"}
 
 
-def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_options: Any) -> Buffer:
-    """Returns a buffer that holds every step of a Minari dataset, final observations included.
+def robomimic_table(source: Source, convention: Convention) -> Table | None:
+    """Returns None unless the source, or its group `data`, has demonstrations."""
+    demos = nested(source.get("data", source))
+    if not any(_DEMO.fullmatch(str(name)) for name in demos):
+        return None
+    if strangers := [name for name in demos if not _DEMO.fullmatch(str(name))]:
+        raise ValueError(
+            f"{strangers[0]} is among robomimic's demonstrations, but is not named demo_N. "
+            "Pass a dict that renames it, or leaves it out."
+        )
+    names = sorted(demos, key=lambda name: int(name.removeprefix("demo_")))
+    first = nested(demos[names[0]])
+    if "obs" not in first:
+        raise ValueError(
+            f"{names[0]} has no obs. Extract them with robomimic's dataset_states_to_obs.py."
+        )
+    stored = ["obs", "actions", "rewards", "dones"] + ["next_obs"] * ("next_obs" in first)
+    others = [key for key in first if key not in stored and bears_on_ends(key)]
+    joined, lengths = _join(names, lambda i: demos[names[i]], stored + others)
+    columns = {_ROBOMIMIC.get(key, key): joined[key] for key in stored}
+    columns["episode_terminals"] = _last_rows(lengths)
+    table = as_table(columns | {"demo_N": {key: joined[key] for key in others}}, ROBOMIMIC)
+    if not convention.is_known:
+        _check_solved(table)
+    return table
 
-    An episode whose last step has neither flag is stored as truncated. `infos` are not read.
 
-    Args:
-        dataset: A `minari.MinariDataset`, whole, filtered or split.
-        exclude: Fields of a `Dict` or `Tuple` space of observations or actions to leave out, such
-            as `"mission"`, or `"task/text"` for a nested one. A `Text` field must be among them.
-        **init_options: As in `from_arrays`.
+def _check_solved(table: Table) -> None:
+    """Refuses `dones` that may only say that a recording stopped.
 
-    Examples:
-        >>> import minari  # doctest: +SKIP
-        >>> dataset = minari.load_dataset("cartpole/random-v0")  # doctest: +SKIP
-        >>> buffer = jreplay.from_minari(dataset, view=jreplay.Transitions(n=3))  # doctest: +SKIP
+    Unless its `done_mode` is 0, robomimic sets them in every last row, and the file does not say.
     """
-    if not hasattr(dataset, "iterate_episodes"):
-        raise TypeError(
-            "dataset must be a MinariDataset, such as minari.load_dataset(name) returns, "
-            f"got a {type(dataset).__name__}."
-        )
-    if not len(dataset):
-        raise ValueError("The dataset has no episodes.")
-    streams_of(init_options)  # A slip in it shows before any episode is read.
-    indices = np.asarray(dataset.episode_indices)
-    # The last episode shows at once whether the metadata claims more than there are.
-    first, _ = _episodes(dataset, indices[[0, -1]])
-    excluded = _check_excluded(exclude, first)
-    fields = _fields(_steps(first, excluded))
-    schema, non_finite = Schema.of(fields), NonFinite()
-
-    def checked(episode: Any) -> Step:
-        name = f"episode {episode.id}: step"
-        leaves = schema.check(
-            _steps(episode, excluded), LeadingAxes((), timed=True), None, root=name
-        )
-        steps: Step = schema.structure.unflatten(leaves)
-        steps.truncated[-1:] |= ~steps.terminated[-1:]
-        return steps
-
-    def ends_of(episode: Any) -> np.ndarray:
-        steps = checked(episode)
-
-        def where(_: int) -> str:
-            return f"episode {episode.id}"
-
-        check_rewards("rewards", steps.reward, where)
-        for tree in (steps.obs, steps.next_obs):
-            for path, leaf in jax.tree.leaves_with_path(tree):
-                non_finite.check("observations" + keystr(path), leaf, where)
-        return steps.terminated | steps.truncated
-
-    # Metadata has the lengths, but flags inside an episode take slots too.
-    episodes = _episodes(dataset, indices)
-    ends = list(map(ends_of, tqdm(episodes, "Checking", len(indices), False, unit="episode")))
-    starts = np.cumsum([0, *map(len, ends)])
-    unfinished: dict[int, Step] = {}
-
-    def read(rows: np.ndarray) -> Step:
-        wanted, pieces = dict(by_part(starts, rows)), []
-        new = _episodes(dataset, indices[[i for i in wanted if i not in unfinished]])
-        for i in unfinished.keys() - wanted.keys():
-            del unfinished[i]
-        for i, within in wanted.items():
-            steps = unfinished.pop(i) if i in unfinished else checked(next(new))
-            pieces.append(_rows(steps, within))
-            # Minari reads only whole episodes, so one is kept until its last step has been taken.
-            if within[-1] + 1 - within[0] > len(within) or within[-1] + 1 < len(ends[i]):
-                unfinished[i] = steps
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
-
-    buffer = load(Recording(fields, int(starts[-1]), read, np.concatenate(ends)), init_options)
-    non_finite.warn()
-    return buffer
-
-
-def _episodes(dataset: Any, indices: np.ndarray) -> Iterator[Any]:
-    try:
-        yield from dataset.iterate_episodes(indices)
-    except (KeyError, FileNotFoundError) as error:
+    dones, last = table.columns["terminals"], np.flatnonzero(table.columns["episode_terminals"])
+    if not dones[last].all():
+        return
+    rewards = jax.tree.leaves(table.columns["rewards"])[0].whole()
+    rewards = rewards.reshape(len(dones), -1).sum(axis=1)
+    is_solved = (rewards[last] == rewards.max()) & (rewards[last] > rewards.min())
+    if doubtful := np.count_nonzero(~is_solved):
         raise ValueError(
-            f"The dataset claims {len(dataset):,} episodes, but its files lack some of them. "
-            f"Download or write it again. ({error})"
-        ) from error
-
-
-def _rows(tree: PyTree, rows: slice | np.ndarray) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[rows], tree)
-
-
-def _members(value: Any, prefix: str) -> list[tuple[Any, str, Any]]:
-    """Returns the key, the name and the value of each field of a `Dict` or `Tuple` space."""
-    if not isinstance(value, dict | tuple):
-        return []
-    check_path_depth(prefix)
-    pairs = value.items() if isinstance(value, dict) else enumerate(value)
-    return [(key, f"{prefix}/{key}".removeprefix("/"), member) for key, member in pairs]
-
-
-def _check_excluded(exclude: Any, episode: Any) -> set[str]:
-    def names(value: Any, prefix: str) -> list[str]:
-        return [
-            x for _, name, member in _members(value, prefix) for x in (name, *names(member, name))
-        ]
-
-    is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
-    excluded = {str(name) for name in ([exclude] if is_one else exclude)}
-    known = names(episode.observations, "") + names(episode.actions, "")
-    if unknown := sorted(excluded.difference(known)):
-        raise ValueError(
-            f"exclude names {unknown[0]!r}, but the fields of the observations and actions are "
-            f"{known}."
+            f"Every demonstration ends with dones set, but {doubtful} of {len(last)} show no sign "
+            "of success in their last reward, so they may have been cut short. Extract the file "
+            'with --done_mode 0 or, if all of dones are true ends, pass layout="d4rl".'
         )
-    return excluded
 
 
-def _kept(value: Any, name: str, label: str, excluded: set[str]) -> PyTree:
-    """Returns the arrays of a space. `name` is its path for `exclude`, and `label` for errors."""
-    if isinstance(value, dict | tuple):
-        kept = {
-            key: _kept(member, path, f"{label}[{key!r}]", excluded)
-            for key, path, member in _members(value, name)
-            if path not in excluded
-        }
-        return kept if isinstance(value, dict) else tuple(kept.values())
-    if name and isinstance(value, list) and any(isinstance(row, str) for row in value):
-        raise TypeError(
-            f"{label} must be an array of numbers, got text. Leave it out with exclude={name!r}."
-        )
-    return as_array(label, value)
+def d3rlpy_table(file: Source, convention: Convention) -> Table | None:
+    """Returns None unless the file has d3rlpy's keys, such as `actions_0` for the first episode."""
+    if not {"columns", "num_episodes", "observations_0"} <= {str(name)[:14] for name in file}:
+        return None
+    claimed = np.asarray(read("num_episodes", file["num_episodes"])).item()
+    count = checks.whole_number("num_episodes", claimed)
+    # A tuple of observations is stored as observations_0_0, observations_0_1 and so on.
+    parts = [name[15:] for name in map(str, file) if name.startswith("observations_0_")]
+
+    def at(key: str) -> Any:
+        if key not in file:
+            raise ValueError(f"The file has {count} episodes, but no {key}. Write it again.")
+        return file[key]
+
+    def episode(i: int) -> Source:
+        obs = {j: at(f"observations_{i}_{j}") for j in parts} or at(f"observations_{i}")
+        return {"observations": obs, "actions": at(f"actions_{i}"), "rewards": at(f"rewards_{i}")}
+
+    keys = list(episode(count - 1))  # The count is only a claim, and the next line pays for it.
+    columns, lengths = _join([f"episode {i}" for i in range(count)], episode, keys)
+    terminated = [np.asarray(read("terminated", at(f"terminated_{i}"))) for i in range(count)]
+    last = _last_rows(lengths)
+    terminals = last & np.repeat(np.array(terminated, bool), lengths)
+    return as_table(columns | {"terminals": terminals, "episode_terminals": last}, convention)
 
 
-def _steps(episode: Any, excluded: set[str]) -> Step:
-    def arrays(name: str) -> PyTree:
-        tree = _kept(getattr(episode, name), "", name, excluded)
-        if not jax.tree.leaves(tree):
-            raise ValueError(f"exclude leaves nothing of the {name}. Keep a field of numbers.")
-        return tree
+def _join(
+    names: list[str], episode: Callable[[int], Source], keys: list[str]
+) -> tuple[dict[str, PyTree], list[int]]:
+    """Returns these columns or groups of all episodes end to end, and the episodes' lengths."""
+    lengths: dict[str, list[int]] = {}
 
-    obs = arrays("observations")
-    for leaf in jax.tree.leaves(obs):
-        if len(leaf) != len(episode) + 1:
+    def at(i: int, path: tuple[str, ...]) -> tuple[str, Any]:
+        name, value = names[i], peek(episode(i))
+        for key in path:
+            # Looking a key up is much quicker than listing a group of HDF5, as `nested` does.
+            group = value if isinstance(value, Mapping) and key in value else nested(value)
+            name, value = f"{name}/{key}", peek(group.get(key))
+            if value is None:
+                raise ValueError(f"{name} is missing. Add it, or leave that episode out.")
+        return name, value
+
+    def joined(*path: str) -> PyTree:
+        check_path_depth(name := "/".join(path))
+        if group := nested(at(0, path)[1]):
+            return {key: joined(*path, key) for key in group}
+
+        def fetch(i: int) -> Column:
+            if isinstance(column := columns_of(*at(i, path)), dict):
+                raise ValueError(f"{names[i]}/{name} is a group, but is an array in {names[0]}.")
+            return column
+
+        column, lengths[name] = join(name, fetch, len(names))
+        return column
+
+    columns = {key: joined(key) for key in keys}
+    (other, expected), *rest = lengths.items()
+    for name, got in rest:
+        if (wrong := np.flatnonzero(np.not_equal(got, expected))).size:
+            i = wrong[0]
             raise ValueError(
-                f"Episode {episode.id} has {len(episode)} steps, so it needs {len(episode) + 1} "
-                f"observations, but it has {len(leaf)}. Leave it out with filter_episodes."
+                f"{names[i]}/{name} has {got[i]} rows, but its {other} has {expected[i]}. "
+                "Every column needs one row per step."
             )
-    return Step(
-        obs=_rows(obs, slice(-1)),
-        action=arrays("actions"),
-        reward=arrays("rewards"),
-        next_obs=_rows(obs, slice(1, None)),
-        terminated=episode.terminations,
-        truncated=episode.truncations,
-    )
+    return columns, expected
 
 
-def _fields(steps: Step) -> Step:
-    fields = jax.tree.map(lambda x: field_of("episode", np.zeros(x.shape[1:], x.dtype)), steps)
-    # One episode may pay only whole numbers, and the next fractions.
-    reward = Field(fields.reward.shape, jax.dtypes.canonicalize_dtype(float))
-    return fields.replace(reward=reward, terminated=FLAG, truncated=FLAG)
+def _last_rows(lengths: list[int]) -> np.ndarray:
+    return np.isin(np.arange(1, sum(lengths) + 1), np.cumsum(lengths))

@@ -1,28 +1,32 @@
 """The search for values that are not finite."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jreplay._base.warn import warn
+from jreplay._datasets.columns import Column
+
+Where = Callable[[int], str]
+"""Says in words where the value with this index is from."""
 
 
-def first_non_finite(values: np.ndarray) -> tuple[int, Any] | None:
-    """Returns the row and the value of the first NaN or infinity in values `[n, ...]`."""
+def _find(name: str, values: np.ndarray, where: Where) -> str | None:
+    """Describes the first NaN or infinity in values `[n, ...]`."""
     if not jnp.issubdtype(values.dtype, jnp.inexact) or (finite := np.isfinite(values)).all():
         return None
     first = np.unravel_index(finite.argmin(), finite.shape)
-    return int(first[0]), values[first]
+    return f"{name} has {values[first]} in {where(int(first[0]))}"
 
 
-def check_rewards(name: str, values: np.ndarray, where: Callable[[int], str]) -> None:
-    """Refuses rewards that are not finite. `where` says in words where the i-th is from."""
-    if found := first_non_finite(values):
+def check_rewards(name: str, values: np.ndarray, where: Where) -> None:
+    """Refuses rewards that are not finite."""
+    if found := _find(name, values, where):
         raise ValueError(
-            f"{name} has {found[1]} in {where(found[0])}, which would spoil every return that "
-            "includes it. Replace it, as np.nan_to_num does, or leave that episode out."
+            f"{found}, which would spoil every return that includes it. Replace it, as "
+            "np.nan_to_num does, or leave that episode out."
         )
 
 
@@ -35,10 +39,19 @@ class NonFinite:
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
 
-    def check(self, name: str, values: np.ndarray, where: Callable[[int], str]) -> None:
-        """Looks at values `[n, ...]`. `where` says in words where the i-th of them is from."""
-        if name not in self._found and (found := first_non_finite(values)):
-            self._found[name] = f"{name} has {found[1]} in {where(found[0])}"
+    def check(self, name: str, values: np.ndarray, where: Where) -> None:
+        if name not in self._found and (found := _find(name, values, where)):
+            self._found[name] = found
+
+    def watch(self, column: Column, where: Where) -> Column:
+        """Returns a column whose rows are checked as they are read."""
+
+        def take(rows: np.ndarray) -> np.ndarray:
+            values = column.take(rows)
+            self.check(column.name, values, lambda i: where(rows[i]))
+            return values
+
+        return dataclasses.replace(column, take=take)
 
     def warn(self) -> None:
         if self._found:

@@ -1,10 +1,9 @@
 """Sizes a buffer for a recording, and fills it a chunk at a time."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,12 +11,13 @@ from jax.sharding import NamedSharding
 from tqdm import tqdm
 
 from jreplay._base.pytree import PyTree
-from jreplay._base.schema import Shape
+from jreplay._base.schema import Schema, Shape
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_view, init
 from jreplay._core.config import check_capacity, check_sharding, check_streams
+from jreplay._datasets.finite import NonFinite
 from jreplay._stores.reservoir import Reservoir
-from jreplay._views.base import EpisodeView, View
+from jreplay._views.base import EpisodeView
 from jreplay._views.transitions import Transitions
 
 _CHUNK_BYTES = 2**24
@@ -30,8 +30,7 @@ _READ_BYTES = 2**28
 _extend = jax.jit(verbs.extend, donate_argnums=0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recording:
+class Recording(NamedTuple):
     """Items in order, read on demand."""
 
     fields: PyTree
@@ -39,24 +38,84 @@ class Recording:
     length: int
     read: Callable[[np.ndarray], PyTree]
     """Returns the items with these rising indices, cast."""
+    non_finite: NonFinite
+    """What has been found in them so far."""
     ends: np.ndarray | None = None
     """`bool[length]`: where episodes end, by a flag or a break, if the items are steps."""
     runs: np.ndarray | None = None
     """The bounds of the runs that were recorded side by side, such as the rows of a vault."""
 
 
-def view_of(options: dict[str, Any]) -> View:
-    """Returns the view that the options ask for."""
-    return check_view(options.get("view", Transitions()))
+def recording_of(columns: PyTree, rows: np.ndarray | None, non_finite: NonFinite) -> Recording:
+    """Returns these rows of a tree of `Column`s, or all of them."""
+
+    def read(items: np.ndarray) -> PyTree:
+        chosen = items if rows is None else rows[items]
+        return jax.tree.map(lambda column: column.take(chosen), columns)
+
+    length = len(jax.tree.leaves(columns)[0] if rows is None else rows)
+    return Recording(jax.tree.map(lambda column: column.field, columns), length, read, non_finite)
 
 
-def _item_bytes(fields: PyTree) -> int:
-    return max(sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(fields)), 1)
+class Target:
+    """The buffer that a loader's options ask for. A slip in them shows before any file is read."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        sharding, streams = options.get("sharding"), options.get("streams", ())
+        if "streams" not in options and isinstance(sharding, NamedSharding):
+            streams = check_sharding(sharding, (sharding.mesh.size,))[1].count
+        self.view = check_view(options.get("view", Transitions()))
+        self.streams = check_streams(streams)
+        self.shards = check_sharding(sharding, self.streams)[1].count
+        self._options: dict[str, Any] = options | {"view": self.view, "streams": self.streams}
+
+    def load(self, recording: Recording) -> Buffer:
+        """Returns a buffer that holds the recording. Each stream gets one consecutive part."""
+        ends = recording.ends if isinstance(self.view, EpisodeView) else None
+        bounds = _divide(recording, ends, math.prod(self.streams))
+        steps = slots = np.diff(bounds)
+        if ends is not None:
+            # Each episode takes one more slot, for its final observation.
+            slots = steps + np.diff(np.searchsorted(np.flatnonzero(ends), bounds))
+            recording = _closed(recording, bounds)
+        self._check_shards(steps)
+        example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
+        options: dict[str, Any] = self._options | {"capacity": self._capacity(int(slots.max()))}
+        buffer = init(example, **options)
+        with tqdm(total=recording.length, desc="Loading", unit="step", unit_scale=True) as bar:
+            for chunk, mask in _chunks(recording, bounds, self.streams):
+                # Unless this waits, chunks can pile up in the queue of the device.
+                buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
+                bar.update(int(mask.sum()))
+        recording.non_finite.warn()
+        return buffer
+
+    def _check_shards(self, steps: np.ndarray) -> None:
+        if empty := np.count_nonzero(steps.reshape(self.shards, -1).sum(axis=1) == 0):
+            raise ValueError(
+                f"The data fills only {np.count_nonzero(steps)} of {len(steps)} streams, which "
+                f"leaves {empty} of {self.shards} shards with nothing to draw. Episodes are not "
+                "split: use fewer streams or shards."
+            )
+
+    def _capacity(self, most: int) -> int | float:
+        """`most` is the number of slots that the data takes in its fullest stream."""
+        needed = max(most, self.view._least_slots()) * math.prod(self.streams)
+        if (capacity := self._options.get("capacity")) is None:
+            return needed
+        subsamples = isinstance(self._options.get("when_full"), Reservoir)
+        if check_capacity(capacity, self.streams, self.view) < most and not subsamples:
+            raise ValueError(
+                f"capacity={capacity} would drop part of the data, which needs {needed}. Leave it "
+                "out, or keep a random subset with view=Items() and when_full=Reservoir(key)."
+            )
+        return capacity
 
 
 def rows_at_once(fields: PyTree) -> int:
     """Returns how many rows of these fields make a chunk."""
-    return min(max(_CHUNK_BYTES // _item_bytes(fields), 1), _CHUNK_STEPS)
+    size = max(Schema.of(fields).nbytes, 1)
+    return min(max(_CHUNK_BYTES // size, 1), _CHUNK_STEPS)
 
 
 def sweep(bounds: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -68,30 +127,6 @@ def sweep(bounds: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, np.ndar
         yield np.arange(counts.sum()) + np.repeat(shift, counts), counts
 
 
-def load(recording: Recording, options: dict[str, Any]) -> Buffer:
-    """Returns a buffer that holds the recording. Each stream gets one consecutive part of it."""
-    view, streams = view_of(options), streams_of(options)
-    ends = recording.ends if isinstance(view, EpisodeView) else None
-    bounds = _divide(recording, ends, math.prod(streams))
-    # Each episode takes one more slot, for its final observation.
-    slots = np.diff(
-        bounds if ends is None else bounds + np.searchsorted(np.flatnonzero(ends), bounds)
-    )
-    _check_shards(np.diff(bounds), streams, options.get("sharding"))
-    options = options | {"view": view, "streams": streams}
-    options["capacity"] = _capacity(options, int(slots.max()))
-    example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
-    buffer = init(example, **options)
-    if ends is not None:
-        recording = _closed(recording, bounds)
-    with tqdm(total=recording.length, desc="Loading", unit="step", unit_scale=True) as bar:
-        for chunk, mask in _chunks(recording, bounds, streams):
-            # Unless this waits, chunks can pile up in the queue of the device.
-            buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
-            bar.update(int(mask.sum()))
-    return buffer
-
-
 def _closed(recording: Recording, bounds: np.ndarray) -> Recording:
     """Ends the episode of each part's last step: no step follows in its stream to show a break."""
     is_last = np.zeros(recording.length, bool)
@@ -101,14 +136,14 @@ def _closed(recording: Recording, bounds: np.ndarray) -> Recording:
         steps = recording.read(rows)
         return steps.replace(truncated=steps.truncated | (is_last[rows] & ~steps.terminated))
 
-    return dataclasses.replace(recording, read=read)
+    return recording._replace(read=read)
 
 
 def _chunks(
     recording: Recording, bounds: np.ndarray, streams: Shape
 ) -> Iterator[tuple[PyTree, np.ndarray]]:
     """Yields the arguments of `extend`. They all have one shape, so that it compiles once."""
-    parts, size = len(bounds) - 1, _item_bytes(recording.fields)
+    parts, size = len(bounds) - 1, max(Schema.of(recording.fields).nbytes, 1)
     length = min(max(rows_at_once(recording.fields) // parts, 1), int(np.diff(bounds).max()))
     filled = int(np.count_nonzero(np.diff(bounds)))  # There may be fewer episodes than streams.
     ahead = min(_RUN_BYTES * (parts - 1), _READ_BYTES) // (filled * size * length)
@@ -120,14 +155,6 @@ def _chunks(
             index = np.where(mask, (starts + time).reshape(mask.shape), 0)
             yield jax.tree.map(functools.partial(np.take, indices=index, axis=0), items), mask
         del items  # Or it would stay while the next are read.
-
-
-def streams_of(options: dict[str, Any]) -> Shape:
-    """Returns the streams that the options ask for: by default, one for each shard."""
-    sharding = options.get("sharding")
-    if "streams" in options or not isinstance(sharding, NamedSharding):
-        return check_streams(options.get("streams", ()))
-    return (check_sharding(sharding, (sharding.mesh.size,))[1].count,)
 
 
 def _divide(recording: Recording, ends: np.ndarray | None, parts: int) -> np.ndarray:
@@ -149,28 +176,3 @@ def _divide(recording: Recording, ends: np.ndarray | None, parts: int) -> np.nda
         # Each part gets at least one episode.
         chosen.append(max(min(nearest, episodes - left + 1), done + 1))
     return cuts[chosen]
-
-
-def _check_shards(steps: np.ndarray, streams: Shape, sharding: Any) -> None:
-    shards = check_sharding(sharding, streams)[1].count
-    if empty := np.count_nonzero(steps.reshape(shards, -1).sum(axis=1) == 0):
-        raise ValueError(
-            f"The data fills only {np.count_nonzero(steps)} of {len(steps)} streams, which leaves "
-            f"{empty} of {shards} shards with nothing to draw. Episodes are not split: use fewer "
-            "streams or shards."
-        )
-
-
-def _capacity(options: dict[str, Any], most: int) -> int | float:
-    """`most` is the number of slots that the data takes in its fullest stream."""
-    capacity, streams, view = options.get("capacity"), options["streams"], options["view"]
-    needed = max(most, view._least_slots()) * math.prod(streams)
-    if capacity is None:
-        return needed
-    subsamples = isinstance(options.get("when_full"), Reservoir)
-    if check_capacity(capacity, streams, view) < most and not subsamples:
-        raise ValueError(
-            f"capacity={capacity} would drop part of the data, which needs {needed}. Leave it "
-            "out, or keep a random subset with view=Items() and when_full=Reservoir(key)."
-        )
-    return capacity

@@ -6,14 +6,14 @@ only repeats the flags is harmless. One that says more, or something else, is an
 
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jreplay._datasets.ends import Ends
-from jreplay._datasets.rows import take
-from jreplay._datasets.sources import members, names_in, peek, value_at
+from jreplay._datasets.columns import Column, as_column
+from jreplay._datasets.conventions import Convention, Ends
+from jreplay._datasets.sources import Source, peek, read
 
 _EPISODE = r"(episodes?|ep|traj|trajectory|rollout|demo)"
 _NAMES = {
@@ -60,27 +60,26 @@ def bears_on_ends(name: Any) -> bool:
 
 
 def check_other_ends(
-    source: Mapping[str, Any],
-    read: Collection[str],
+    others: Source,
     ends: Ends,
     breaks: np.ndarray,
-    layout: str | None,
+    convention: Convention,
     *,
     is_ordered: bool,
     hint: str,
 ) -> None:
-    """Refuses a column, other than those `read`, that disagrees with the flags and breaks."""
+    """Refuses a column that disagrees with the flags and breaks."""
     stored = ends._replace(truncated=ends.truncated | breaks, last=ends.last | breaks)
-    for name, kind, values in _candidates(source, set(names_in(source)).difference(read)):
+    for name, kind, column in _candidates(others):
         if kind in _NEED_ORDER and not is_ordered:
             continue
-        own_name = name.removeprefix("vault/")  # `from_vault` keeps its other fields in a group.
-        if own_name == "masks" and layout is not None:
-            kind = "vague"  # The layout has settled which ends are true ones.
-        # Otherwise a mask of 0 at a break may mean a true end as well as a cut.
-        known = ends if own_name == "masks" and layout is None else stored
-        if (fault := _fault(kind, values, known, is_nested="/" in name)) is not None:
-            choice = _LAYOUT_HINTS.get(own_name, "") if layout is None else ""
+        known = stored
+        if name == "masks" and convention.is_known:
+            kind = "vague"  # The convention has settled which ends are true ones.
+        elif name == "masks":
+            known = ends  # A mask of 0 at a break may mean a true end as well as a cut.
+        if fault := _fault(kind, column, known):
+            choice = "" if convention.is_known else _LAYOUT_HINTS.get(name, "")
             raise ValueError(
                 f"The column {name} bears on where episodes end, but {fault}. Pass a dict that "
                 "leaves it out, after putting what it says into terminals (true ends) and "
@@ -88,62 +87,57 @@ def check_other_ends(
             )
 
 
-def _candidates(
-    group: Mapping[Any, Any], keys: Collection[Any], prefix: str = ""
-) -> Iterator[tuple[str, str, Any]]:
+def _candidates(group: Source, prefix: str = "") -> Iterator[tuple[str, str, Column | None]]:
     """Yields the name, the kind and the values of each column that bears on ends."""
-    for key in sorted(keys, key=str):
-        name = f"{prefix}{key}"
+    for key in sorted(group, key=str):
+        name, value = f"{prefix}{key}", peek(group.get(key))
         if kind := _kind(key):
             try:
-                values = _values(group, key, name)
+                column = _column(name, value)
             except ValueError:
                 if kind not in _OFTEN_UNRELATED:
                     raise
             else:
-                yield name, kind, values
-        inner = _group(group, key)
-        if inner and name.count("/") < _DEEPEST:
-            yield from _candidates(inner, members(inner), f"{name}/")
+                yield name, kind, column
+        inner = _timeouts_in(value) if key in _INFOS else value
+        if isinstance(inner, Mapping) and name.count("/") < _DEEPEST:
+            yield from _candidates(inner, f"{name}/")
 
 
-def _group(source: Mapping[Any, Any], key: Any) -> Mapping[Any, Any]:
-    """Returns the columns in a group, or in a dict for each row as environments return them."""
-    value = peek(source, key)
-    if isinstance(value, Mapping):
-        return value
-    is_listed = isinstance(value, list) or (
-        getattr(value, "dtype", None) == np.dtype(object) and value.shape
+def _timeouts_in(infos: Any) -> Any:
+    """Makes columns of the timeouts if there is a dict for each row, as environments return."""
+    is_listed = isinstance(infos, list) or (
+        getattr(infos, "dtype", None) == np.dtype(object) and infos.shape
     )
-    if key not in _INFOS or not is_listed or not all(isinstance(row, Mapping) for row in value):
-        return {}
-    keys = [key for key in set().union(*value) if _kind(key) == "truncation"]
-    return {key: [row.get(key, False) for row in value] for key in keys}
+    if not is_listed or not all(isinstance(row, Mapping) for row in infos):
+        return infos
+    keys = [key for key in set().union(*infos) if _kind(key) == "truncation"]
+    return {key: [row.get(key, False) for row in infos] for key in keys}
 
 
-def _values(source: Mapping[Any, Any], key: Any, name: str) -> Any:
-    """Returns a group, or an array that may still be on disk."""
-    value = value_at(source, key, name)
-    if isinstance(value, Mapping) or isinstance(getattr(value, "dtype", None), np.dtype):
-        return value
+def _column(name: str, value: Any) -> Column | None:
+    """Accepts text and single values too, and returns None for a group."""
+    if isinstance(value := read(name, value), Mapping):
+        return None
+    is_array = isinstance(getattr(value, "dtype", None), np.dtype)
     try:
-        return np.asarray(value)
+        return as_column(name, value if is_array else np.asarray(value))
     except ValueError:
         raise ValueError(
             f"{name} has rows of different shapes. Pad them, or leave it out."
         ) from None
 
 
-def _fault(kind: str, array: Any, ends: Ends, *, is_nested: bool) -> str | None:
+def _fault(kind: str, column: Column | None, ends: Ends) -> str | None:
     """Says what is wrong with a column, if anything is."""
     is_flag, rows = kind in _FLAGS, len(ends.last)
-    if isinstance(array, Mapping):
+    if column is None:
         return "it does not have one flag per step" if is_flag else None
-    if not array.shape or not all(array.shape):  # A setting, such as the discount.
+    if not column.shape or not all(column.shape):  # A setting, such as the discount.
         return None
-    if array.shape[1:] not in ((), (1,)) and not is_flag:
+    if column.shape[1:] not in ((), (1,)) and not is_flag:
         return None  # Such things as masks of actions, and starting positions.
-    values = take(array, np.arange(array.shape[0])).reshape(array.shape[0], -1)
+    values = column.whole().reshape(len(column), -1)
     if values.dtype == object:  # As pandas keeps text, and bools that once had gaps.
         is_numeric = all(isinstance(x, numbers.Real | np.bool_) for x in values.flat)
         values = values.astype(float if is_numeric else str)
@@ -155,8 +149,8 @@ def _fault(kind: str, array: Any, ends: Ends, *, is_nested: bool) -> str | None:
         readings = _readings(kind, values, ends)
     elif (listed := _listed_ends(kind, values, rows)) is not None:
         readings = [listed & ~(ends.terminated | ends.truncated)]
-    elif is_nested or kind in ("identity", "vague"):  # A group may hold another dataset.
-        return None
+    elif len(values) == rows or "/" in column.name or kind in ("identity", "vague"):
+        return None  # A group may hold another dataset.
     else:
         return f"it has {len(values)} rows, not {rows}"
     # The last row ends an episode whatever the flags say, so only a termination there is a claim.
@@ -168,12 +162,32 @@ def _fault(kind: str, array: Any, ends: Ends, *, is_nested: bool) -> str | None:
 
 def _readings(kind: str, values: np.ndarray, ends: Ends) -> list[np.ndarray]:
     """For each way to read a column with a value per step, flags the rows that disagree."""
-    if kind == "vague" and not np.isin(values, (0, 1)).all():
-        return []
     if kind in ("start", "end", "continuation") and values.all() and (values != 1).any():
         # These are not flags. Integers may give each row the bounds of its episode.
-        return _DISAGREEMENTS["identity"](values, ends) if values.dtype.kind in "iu" else []
-    return _DISAGREEMENTS[kind](values, ends)
+        return _readings("identity", values, ends) if values.dtype.kind in "iu" else []
+    flagged = ends.terminated | ends.truncated
+    match kind:
+        case "termination":
+            return [(values != 0) != ends.terminated]
+        case "truncation":
+            return [(values != 0) & ~ends.truncated]
+        case "end" | "continuation":
+            # A flag such as `done` may or may not include the episodes that were cut short.
+            marked = values != 0 if kind == "end" else values == 0
+            return [marked != x for x in (ends.terminated, flagged, ends.last)]
+        case "validity":
+            return [(values == 0) != ends.final]
+        case "vague" if np.isin(values, (0, 1)).all():
+            return [(values == mark) & ~flagged for mark in (0, 1)]
+        case "start":
+            starts = values[1:] != 0
+        case "identity":
+            starts = values[1:] != values[:-1]
+        case "time":
+            starts = (values[1:] < values[:-1]) & (values[1:] == values.min())
+        case _:  # As for a length: loggers keep running counts, and reset them at various times.
+            return []
+    return [np.append(starts, False) & ~flagged]
 
 
 def _listed_ends(kind: str, values: np.ndarray, rows: int) -> np.ndarray | None:
@@ -184,28 +198,3 @@ def _listed_ends(kind: str, values: np.ndarray, rows: int) -> np.ndarray | None:
     if kind == "end" and stops.max() < rows:  # They are the last rows themselves.
         stops = stops + 1
     return np.isin(np.arange(1, rows + 1), stops)
-
-
-def _as_ends(marked: np.ndarray, ends: Ends) -> list[np.ndarray]:
-    """A flag such as `done` may or may not include the episodes that were cut short."""
-    return [marked != x for x in (ends.terminated, ends.terminated | ends.truncated, ends.last)]
-
-
-def _as_starts(starts: np.ndarray, ends: Ends) -> list[np.ndarray]:
-    """Takes a flag for each row but the first."""
-    return [np.append(starts, False) & ~(ends.terminated | ends.truncated)]
-
-
-# For each way to read a kind of column: the rows in which it disagrees with the flags.
-_DISAGREEMENTS: dict[str, Callable[[np.ndarray, Ends], list[np.ndarray]]] = {
-    "termination": lambda x, ends: [(x != 0) != ends.terminated],
-    "truncation": lambda x, ends: [(x != 0) & ~ends.truncated],
-    "end": lambda x, ends: _as_ends(x != 0, ends),
-    "continuation": lambda x, ends: _as_ends(x == 0, ends),
-    "start": lambda x, ends: _as_starts(x[1:] != 0, ends),
-    "validity": lambda x, ends: [(x == 0) != ends.final],
-    "identity": lambda x, ends: _as_starts(x[1:] != x[:-1], ends),
-    "length": lambda x, ends: [],  # Loggers keep running counts, and reset them at various times.
-    "vague": lambda x, ends: [(x == mark) & ~(ends.terminated | ends.truncated) for mark in (0, 1)],
-    "time": lambda x, ends: _as_starts((x[1:] < x[:-1]) & (x[1:] == x.min()), ends),
-}

@@ -1,12 +1,13 @@
 """Opens a source of columns, and finds the arrays in it."""
 
+import collections
 import contextlib
 import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,8 @@ import numpy as np
 from jreplay._base.checks import MAX_NESTING
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import as_array
-from jreplay._datasets.arrow import fields_of, from_arrow, is_arrow
+from jreplay._datasets.arrow import from_arrow, is_arrow, unpacked
+from jreplay._datasets.columns import Column, as_column
 
 # What a damaged .npz raises, depending on the layer that meets the damage.
 _DAMAGE = (
@@ -27,25 +29,22 @@ _DAMAGE = (
     tokenize.TokenError,
 )
 
+Source = Mapping[Any, Any]
+"""Columns by name, as the user or a file has them, and groups of them as further mappings."""
 
-@contextlib.contextmanager
-def opened(source: Any) -> Iterator[Mapping[str, Any]]:
+
+def opened(source: Any) -> contextlib.AbstractContextManager[Source]:
     """Accepts a mapping, an Arrow table, or the path of a file that holds a mapping."""
+    if is_arrow(source) and hasattr(source, "column_names"):
+        source = dict(zip(source.column_names, source.columns, strict=True))
     if isinstance(source, Mapping):
-        yield source
-    elif is_arrow(source) and hasattr(source, "column_names"):
-        yield dict(zip(source.column_names, source.columns, strict=True))
-    elif not isinstance(source, str | os.PathLike):
+        return contextlib.nullcontext(source)
+    if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "columns must be a dict of arrays, an Arrow table, an HDF5 group, or the path of an "
             f".npz or HDF5 file, got a {type(source).__name__}."
         )
-    else:
-        with _open(os.path.expanduser(source)) as file:
-            yield file
-
-
-def _open(path: str) -> Any:
+    path = os.path.expanduser(source)
     with open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
     if is_zip:
@@ -66,63 +65,34 @@ def _open(path: str) -> Any:
     return h5py.File(path, "r")
 
 
-def names_in(source: Mapping[str, Any]) -> list[str]:
-    """Returns the names of the columns and of the groups of columns."""
-    return sorted({str(key).partition("/")[0] for key in source})
+class _Unread(NamedTuple):
+    """An array of an .npz, which NumPy would read whole as soon as it is looked up."""
+
+    file: Source
+    key: str
 
 
-def value_at(source: Mapping[Any, Any], key: Any, name: str) -> Any:
-    """Returns a column as the source has it, or a mapping for a group."""
-    if key not in source:  # An .npz has no groups, so it spells them "observations/position".
-        return _Group(source, f"{key}/")
-    try:
-        value = source[key]
-    except _DAMAGE as error:
-        raise ValueError(f"{name} cannot be read as an array of numbers: {error}") from None
-    return from_arrow(name, value) if is_arrow(value) else value
+def peek(value: Any) -> Any:
+    """Returns a mapping for a group of any kind. It neither reads nor checks an array."""
+    if isinstance(value, np.lib.npyio.NpzFile):
+        return {key: _Unread(value, key) for key in value}
+    return unpacked(value) if is_arrow(value) else value
 
 
-def peek(source: Mapping[Any, Any], key: Any) -> Any:
-    """Like `value_at`, for a column that is not needed. It neither reads nor checks an array."""
-    if key not in source:
-        return _Group(source, f"{key}/")
-    file = source
-    while isinstance(file, _Group):
-        file = file.source
-    value = None if isinstance(file, np.lib.npyio.NpzFile) else source.get(key)
-    return fields_of(value) if is_arrow(value) else value
-
-
-class _Group(Mapping[str, Any]):
-    """The keys of a flat mapping that share a prefix, without it."""
-
-    def __init__(self, source: Mapping[Any, Any], prefix: str) -> None:
-        self.source = source
-        self._keys = {str(k).removeprefix(prefix): k for k in source if str(k).startswith(prefix)}
-
-    def __getitem__(self, key: str) -> Any:
-        return self.source[self._keys[key]]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
-def renamed(source: Mapping[Any, Any], old: str, new: str) -> Mapping[str, Any]:
-    """Returns the source with another name for one column. Unlike a copy, this reads nothing."""
-    group = _Group(source, "")
-    group._keys[new] = group._keys.pop(old)
-    return group
-
-
-def members(group: Mapping[Any, Any]) -> list[Any]:
-    """Returns the keys under which `value_at` finds what a group holds."""
-    return names_in(group) if isinstance(group, _Group) else list(group)
+def nested(value: Any) -> Source:
+    """Returns what a group holds, with keys such as "observations/position" made into groups."""
+    if not isinstance(source := peek(value), Mapping):
+        return {}
+    groups: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for path in source:
+        name, is_group, rest = str(path).partition("/")
+        if is_group:
+            check_path_depth(str(path))
+            groups[name][rest] = source[path]
+    if not groups:
+        return source  # A copy would open every array of an HDF5 file.
+    plain = {key: source[key] for key in source if "/" not in str(key)}
+    return {name: nested(group) for name, group in groups.items()} | plain
 
 
 def check_path_depth(name: str) -> None:
@@ -134,14 +104,29 @@ def check_path_depth(name: str) -> None:
         )
 
 
-def arrays_at(source: Mapping[Any, Any], key: Any, name: str) -> PyTree:
-    """Returns an array `[N, ...]` that may still be on disk, or nested dicts of them."""
+def read(name: str, value: Any) -> Any:
+    """Returns a value of a source, now that it is needed. An array may still be on disk."""
+    if isinstance(value, _Unread):
+        try:
+            return value.file[value.key]
+        except _DAMAGE as error:
+            raise ValueError(f"{name} cannot be read as an array of numbers: {error}") from None
+    value = peek(value)
+    return from_arrow(name, value) if is_arrow(value) else value
+
+
+def columns_of(name: str, value: Any, make: Callable[[str, Any], Column] = as_column) -> PyTree:
+    """Returns a `Column` for a value of a source, or nested dicts of them for a group."""
     check_path_depth(name)
-    value = value_at(source, key, name)
-    if isinstance(value, Mapping):
-        if not value:
-            raise ValueError(f"{name} holds no arrays.")
-        return {k: arrays_at(value, k, f"{name}/{k}") for k in members(value)}
+    if not isinstance(value := read(name, value), Mapping):
+        return make(name, _as_rows(name, value))
+    if not value:
+        raise ValueError(f"{name} holds no arrays.")
+    return {key: columns_of(f"{name}/{key}", value[key], make) for key in value}
+
+
+def _as_rows(name: str, value: Any) -> Any:
+    """Accepts an array `[N, ...]`, or a list of rows."""
     if isinstance(value, tuple) and any(isinstance(x, list | tuple) or np.ndim(x) for x in value):
         raise TypeError(
             f"{name} is a tuple of arrays, which could be columns or rows. Pass several columns "

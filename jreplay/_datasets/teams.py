@@ -5,7 +5,7 @@ import numpy as np
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import FLAG
-from jreplay._datasets.rows import Column
+from jreplay._datasets.columns import Column
 
 
 def team_flags(columns: dict[str, PyTree], length: int) -> dict[str, np.ndarray]:
@@ -37,6 +37,6 @@ def team_flags(columns: dict[str, PyTree], length: int) -> dict[str, np.ndarray]
 
 def _by_agent(tree: PyTree) -> np.ndarray:
     def read(column: Column) -> np.ndarray:
-        return FLAG.check(column.name, column.whole()).reshape(len(column.array), -1)
+        return FLAG.check(column.name, column.cast().whole()).reshape(len(column), -1)
 
     return np.concatenate([read(column) for column in jax.tree.leaves(tree)], axis=1)

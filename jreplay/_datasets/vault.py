@@ -14,17 +14,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import check_nesting
 from jreplay._base.stored import has_chunks_for, read_json
 from jreplay._core.buffer import Buffer
-from jreplay._datasets.arrays import load_steps
-from jreplay._datasets.columns import as_columns
+from jreplay._datasets.columns import Column
+from jreplay._datasets.conventions import D4RL, SB3, Convention, convention_of
 from jreplay._datasets.finite import NonFinite
-from jreplay._datasets.layouts import Table
-from jreplay._datasets.loader import Recording, load, streams_of, view_of
-from jreplay._datasets.rows import Column, LazyArray
+from jreplay._datasets.loader import Recording, Target, recording_of
+from jreplay._datasets.steps import read_steps
+from jreplay._datasets.table import Table, as_table
 from jreplay._datasets.teams import team_flags
 from jreplay._views.base import EpisodeView
 from jreplay._views.items import Items
@@ -71,17 +70,16 @@ def from_vault(
         >>> view = jreplay.Sequences(20)
         >>> buffer = jreplay.from_vault("vaults/3m.vlt/Good", view=view)  # doctest: +SKIP
     """
-    if layout is not None:
-        checks.one_of("layout", layout, "d4rl", "sb3")
-    streams_of(init_options)  # A slip in it shows before any file is read.
+    convention = convention_of(layout, d4rl=D4RL, sb3=SB3)
+    shards = Target(init_options).shards
     tree, rows, length = _open(Path(path).expanduser().resolve())
-    names = _columns_in(tree, layout)
+    names = _columns_in(tree, convention)
     missing = _missing(names)
-    options = {"view": Items() if missing else Transitions()} | init_options
-    view = view_of(options)
-    if "streams" not in options and rows > 1:
-        options["streams"] = math.lcm(rows, math.prod(streams_of(options)))
-    streams = streams_of(options)
+    defaults: dict[str, Any] = {"view": Items() if missing else Transitions()}
+    if rows > 1:
+        defaults["streams"] = math.lcm(rows, shards)
+    target = Target(defaults | init_options)
+    view, streams = target.view, target.streams
     if isinstance(view, EpisodeView):
         if missing:
             raise ValueError(
@@ -90,10 +88,9 @@ def from_vault(
                 "view=Windows(length), which keep the vault's fields as they are."
             )
         if layout is None and {"terminated", "truncated", "next_obs"} <= tree.keys():
-            layout = "d4rl"  # In a `Step`, a termination is a true end even at a time limit.
-        return load_steps(
-            Table(_as_step_columns(tree, names, length), layout, rows), options, _HINT
-        )
+            convention = D4RL  # In a `Step`, a termination is a true end even at a time limit.
+        table = _table(_with_dicts(tree), names, convention, rows, length)
+        return target.load(read_steps(table, view))
     if layout is not None:
         raise ValueError(
             f"layout says how flags become steps, but {type(view).__name__} keeps the vault's "
@@ -104,36 +101,26 @@ def from_vault(
             f"streams={streams} would join the vault's {rows} rows, and {type(view).__name__} "
             f"would read from one into the next. Use a multiple of {rows} streams."
         )
-    return _load_items(tree, names, rows, length, options)
+    return target.load(_items(tree, names, length))
 
 
-def _load_items(
-    tree: PyTree, names: dict[str, str], rows: int, length: int, options: dict[str, Any]
-) -> Buffer:
-    columns, non_finite = as_columns("", tree), NonFinite()
+def _items(tree: PyTree, names: dict[str, str], length: int) -> Recording:
+    non_finite = NonFinite()
     watched = {names.get(name) for name in ("observations", "next_observations", "rewards")}
 
-    def read(items: np.ndarray) -> PyTree:
-        def take(column: Column) -> np.ndarray:
-            values = column.take(items)
-            if column.name.partition("/")[0] in watched:
-                where = "row {} at time {}".format
-                non_finite.check(column.name, values, lambda i: where(*divmod(items[i], length)))
-            return values
+    def stored(column: Column) -> Column:
+        if column.name.partition("/")[0] not in watched:
+            return column.cast()
+        return non_finite.watch(column.cast(), lambda i: f"row {i // length} at time {i % length}")
 
-        return jax.tree.map(take, columns)
-
-    fields = jax.tree.map(lambda column: column.field, columns)
-    buffer = load(Recording(fields, rows * length, read), options)
-    non_finite.warn()
-    return buffer
+    return recording_of(jax.tree.map(stored, tree), None, non_finite)
 
 
-def _columns_in(tree: PyTree, layout: str | None) -> dict[str, str]:
+def _columns_in(tree: PyTree, convention: Convention) -> dict[str, str]:
     """Returns the vault's name for each column of steps that it has."""
     keys = list(tree) if isinstance(tree, dict) else []
     found = {name: [k for k in keys if re.fullmatch(x, k)] for name, x in _COLUMNS.items()}
-    if layout == "sb3" and "dones" in keys:
+    if convention is SB3 and "dones" in keys:
         found["terminals"].append("dones")
     return {name: name if name in keys else keys[0] for name, keys in found.items() if keys}
 
@@ -143,21 +130,21 @@ def _missing(names: dict[str, str]) -> list[str]:
     return missing + ["truncations"] * names.keys().isdisjoint({"timeouts", "next_observations"})
 
 
-def _as_step_columns(tree: dict[str, PyTree], names: dict[str, str], length: int) -> dict[str, Any]:
-    tree = _with_dicts(tree)
+def _table(
+    tree: dict[str, PyTree], names: dict[str, str], convention: Convention, rows: int, length: int
+) -> Table:
     columns = {name: tree[key] for name, key in names.items()}
     others = {key: value for key, value in tree.items() if key not in names.values()}
-    flags = {name: columns[name] for name in ("terminals", "timeouts") if name in columns}
+    flags = {name: x for name, x in columns.items() if name in ("terminals", "timeouts")}
     by_agent = {names[name]: x for name, x in flags.items() if isinstance(x, dict) or x.shape[1:]}
     if by_agent:
-        columns |= team_flags(
-            {name: as_columns(names[name], x) for name, x in flags.items()}, length
-        )
-    # A vault of `Step`s has its extras under that name already.
-    extras = others["extras"] if list(others | by_agent) == ["extras"] else others | by_agent
+        columns |= team_flags(flags, length)
+    if extras := others | by_agent:
+        # A vault of `Step`s has its extras under that name already.
+        columns["extras"] = extras["extras"] if list(extras) == ["extras"] else extras
     # Of the other fields, those that bear on episode ends are checked against the flags.
-    checked = {key: value for key, value in others.items() if key != "extras"}
-    return columns | {"vault": checked} | ({"extras": extras} if others or by_agent else {})
+    others.pop("extras", None)
+    return as_table(columns, convention, rows)._replace(others=others, hint=_HINT)
 
 
 def _with_dicts(tree: PyTree) -> PyTree:
@@ -167,28 +154,13 @@ def _with_dicts(tree: PyTree) -> PyTree:
     return {k: _with_dicts(x) for k, x in tree.items()} if isinstance(tree, dict) else tree
 
 
-class _Leaf(LazyArray):
-    """An array `[rows, time, ...]` of a vault, with its rows end to end."""
-
-    def __init__(self, name: str, store: Any, length: int) -> None:
-        self._name, self._store, self._length = name, store, length
-        self.shape = (store.shape[0] * length, *store.shape[2:])
-        self.dtype = store.dtype.numpy_dtype
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        try:
-            return np.asarray(self._store[np.divmod(rows, self._length)].read().result())
-        except ValueError as error:
-            raise _damaged(self._name, error) from error
-
-
 def _damaged(name: str, cause: Exception | str) -> ValueError:
     reason = str(cause).partition(" [")[0]  # TensorStore appends its whole spec.
     return ValueError(f"{name} cannot be read. Copy or unpack the vault again. ({reason})")
 
 
 def _open(root: Path) -> tuple[PyTree, int, int]:
-    """Returns a tree of `_Leaf`s, the number of rows, and their length."""
+    """Returns a tree of `Column`s with the rows end to end, and the rows' number and length."""
     import tensorstore as ts
 
     structure = _read_structure(root)
@@ -216,10 +188,19 @@ def _open(root: Path) -> tuple[PyTree, int, int]:
         raise _damaged(f"The vault at {root}", error) from error
     if not length:
         raise ValueError(f"The vault at {root} is empty. Write to it with Vault.write.")
-    tree = jax.tree.map_with_path(
-        lambda path, x: _Leaf(f"{key_of(path)[:-1]} in the vault at {root}", x, length), stores
-    )
-    return tree, rows, length
+
+    def column(path: Any, array: Any) -> Column:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+
+        def take(items: np.ndarray) -> np.ndarray:
+            try:
+                return np.asarray(array[np.divmod(items, length)].read().result())
+            except ValueError as error:
+                raise _damaged(f"{name} in the vault at {root}", error) from error
+
+        return Column(name, (rows * length, *array.shape[2:]), array.dtype.numpy_dtype, take)
+
+    return jax.tree.map_with_path(column, stores), rows, length
 
 
 def _check_holds(name: str, array: Any, rows: int, length: int) -> None:

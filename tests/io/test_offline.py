@@ -10,7 +10,7 @@ import pytest
 
 import jreplay
 from jreplay._datasets import loader
-from jreplay._datasets.rows import Column, take
+from jreplay._datasets.columns import as_column
 from tests.helpers.datasets import ENDINGS, assert_holds, closed, columns, episodes, stacked
 from tests.helpers.devices import over
 
@@ -155,6 +155,11 @@ def test_dict_observations():
     assert_holds(jreplay.from_arrays(nested()), nested())
 
 
+def test_a_slash_makes_a_group_only_at_the_top():
+    data = closed() | {"extras": {"walker/joints": np.arange(20)}}
+    assert_holds(jreplay.from_arrays(data), data)
+
+
 def test_npz(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     np.savez_compressed(tmp_path / "data.npz", **flattened(nested()))
@@ -190,11 +195,11 @@ def test_columns_are_read_a_chunk_at_a_time(small_chunks):
 
 
 def test_many_streams_share_one_read(monkeypatch):
-    reads, take = [], Column.take
-    monkeypatch.setattr(Column, "take", lambda x, rows: reads.append(x.name) or take(x, rows))
+    reads, actions = [], as_column("actions", columns()["actions"])
+    counted = dataclasses.replace(actions, take=lambda x: reads.append(x) or actions.take(x))
     monkeypatch.setattr(loader, "_CHUNK_STEPS", 3)
-    assert_holds(jreplay.from_arrays(columns(), streams=9), closed())
-    assert reads.count("actions") == 1
+    assert_holds(jreplay.from_arrays(columns() | {"actions": counted}, streams=9), closed())
+    assert len(reads) == 1
 
 
 def test_a_file_is_not_read_through_wide_gaps():
@@ -208,7 +213,7 @@ def test_a_file_is_not_read_through_wide_gaps():
             return values[rows]
 
     rows = [3, 3, 9, 60_000, 60_001]
-    assert take(Watched(), np.array(rows)).tolist() == rows
+    assert as_column("x", Watched()).take(np.array(rows)).tolist() == rows
     assert slices == [(3, 10), (60_000, 60_002)]
 
 

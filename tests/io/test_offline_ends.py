@@ -71,6 +71,7 @@ def test_columns_that_repeat_the_flags_are_accepted():
         {"path": [f"{i}.png" for i in range(20)], "terminal_cost": np.arange(20)},
         {"held_out": {"terminals": np.ones(7)}, "terminal_observation": np.ones((20, 2))},
         {"discount": 0.99, "start": np.ones((20, 2)), "steps": 20},
+        {"episode_length": np.ones(20)},
         {"infos": np.array(None), "path": "data.npz", "t": np.linspace(0, 1, 20)},
     ],
 )

@@ -1,5 +1,7 @@
 """Each library's layout, and Arrow, written out from episodes that are kept as lists."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -202,6 +204,19 @@ def test_robomimic(tmp_path):
     with h5py.File(tmp_path / "low_dim.hdf5") as file:
         chosen = {name: file["data"][name] for name in file["mask/valid"].asstr()}
         assert_holds(jreplay.from_arrays(chosen), in_groups(stacked(played[1] + played[4])))
+
+
+def test_robomimic_with_an_npz_for_each_demonstration(tmp_path):
+    played, demos = demonstrations(), {}
+    for path, column in robomimic(played).items():
+        _, demo, name = path.split("/", 2)
+        demos.setdefault(demo, {})[name] = column
+    with contextlib.ExitStack() as files:
+        for demo, arrays in demos.items():
+            np.savez(tmp_path / demo, **arrays, notes=np.array([None]))
+            demos[demo] = files.enter_context(np.load(tmp_path / f"{demo}.npz"))
+        buffer = jreplay.from_arrays(demos)
+    assert_holds(buffer, in_groups(stacked([row for episode in played for row in episode])))
 
 
 def test_robomimic_without_next_observations():
