@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from typing import Any, Self, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization
+
+from jreplay._base.paths import PATHS
 
 PyTree: TypeAlias = Any
 
@@ -25,19 +27,50 @@ def optional(*, default: None = None) -> Any:
     return dataclasses.field(default=default, metadata={"optional": True})
 
 
-def children_of(node: Any) -> dict[str, Any]:
-    """Returns the fields of a `Node` that are its children in the pytree."""
+def children_of(node: "Node") -> dict[str, Any]:
+    """Returns the children of a node in the pytree, by their paths."""
     kept = vars(node).get("_children", ())
     return {
-        field.name: getattr(node, field.name)
-        for field in dataclasses.fields(node)
-        if not field.metadata.get("static")
-        and not (
-            field.metadata.get("optional")
-            and getattr(node, field.name) is None
-            and field.name not in kept
-        )
+        path: getattr(node, field.name)
+        for path, field in node._array_fields.items()
+        if not field.metadata.get("optional")
+        or getattr(node, field.name) is not None
+        or path in kept
     }
+
+
+def _array_fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    """Returns them by their paths. A field that `PATHS` does not cover goes by its own name."""
+    fields = [field for field in dataclasses.fields(cls) if not field.metadata.get("static")]
+    ours = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("jreplay."))
+    released = next((PATHS[name] for name in ours if name in PATHS), ())
+    paths = [*released, *(field.name for field in fields[len(released) :])]
+    return dict(zip(paths, fields, strict=True))
+
+
+def _register_with_jax(cls: Any) -> None:
+    fields = cls._array_fields
+    if all(
+        path == field.name and not field.metadata.get("optional") for path, field in fields.items()
+    ):
+        jax.tree_util.register_dataclass(cls)  # It flattens in C++, which speeds up every call.
+        return
+    statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        children = children_of(node)
+        keyed = [(jax.tree_util.GetAttrKey(path), child) for path, child in children.items()]
+        return keyed, (tuple(children), tuple(getattr(node, name) for name in statics))
+
+    def unflatten(layout: Any, children: Any) -> Any:
+        paths, values = layout
+        names = [fields[path].name for path in paths]
+        node = cls(**dict(zip([*names, *statics], [*children, *values], strict=True)))
+        # A child that `jax.tree.map` turns into None must stay a child.
+        vars(node)["_children"] = paths
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
 def to_state_dict(node: Any) -> dict[str, Any]:
@@ -47,25 +80,9 @@ def to_state_dict(node: Any) -> dict[str, Any]:
 
 def from_state_dict(node: Any, state: dict[str, Any]) -> Any:
     """Returns a `Node` like this one, with the arrays that `to_state_dict` gave."""
-    return dataclasses.replace(node, **serialization.from_state_dict(children_of(node), state))
-
-
-def _register_with_optional_fields(cls: Any) -> None:
-    statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
-
-    def flatten(node: Any) -> tuple[list[Any], Any]:
-        children = children_of(node)
-        keyed = [(jax.tree_util.GetAttrKey(name), child) for name, child in children.items()]
-        return keyed, (tuple(children), tuple(getattr(node, name) for name in statics))
-
-    def unflatten(layout: Any, children: Any) -> Any:
-        names, values = layout
-        node = cls(**dict(zip([*names, *statics], [*children, *values], strict=True)))
-        # A child that `jax.tree.map` turns into None must stay a child.
-        vars(node)["_children"] = names
-        return node
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    children = serialization.from_state_dict(children_of(node), state)
+    changes = {node._array_fields[path].name: child for path, child in children.items()}
+    return dataclasses.replace(node, **changes)
 
 
 @dataclass_transform(
@@ -76,13 +93,12 @@ def _register_with_optional_fields(cls: Any) -> None:
 class Node:
     """Subclasses become frozen keyword-only dataclasses, registered as pytrees."""
 
+    _array_fields: ClassVar[dict[str, dataclasses.Field[Any]]]
+
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
-        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        if any(field.metadata.get("optional") for field in fields):
-            _register_with_optional_fields(cls)
-        else:
-            jax.tree_util.register_dataclass(cls)
+        cls._array_fields = _array_fields(cls)
+        _register_with_jax(cls)
         serialization.register_serialization_state(cls, to_state_dict, from_state_dict)
 
     def __new__(cls, *args: Any, **_: Any) -> Self:
@@ -91,6 +107,15 @@ class Node:
             names = ", ".join(f"{field.name}=" for field in fields if field.kw_only) or "none"
             raise TypeError(f"{cls.__name__} takes its options by keyword: {names}.")
         return super().__new__(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the arrays by their paths too."""
+        paths = {field.name: path for path, field in self._array_fields.items()}
+        return {paths.get(name, name): value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        names = {path: field.name for path, field in self._array_fields.items()}
+        vars(self).update({names.get(path, path): value for path, value in state.items()})
 
     # Without these, `copy` would pickle a buffer, which is slow and needs its values.
     def __copy__(self) -> Self:

@@ -10,6 +10,8 @@ import sys
 import types
 from typing import Any
 
+import jax.numpy as jnp
+
 from jreplay._base.pytree import Node, Setting
 from jreplay._core.shard import COUNTERS
 
@@ -65,6 +67,7 @@ _MOVED_CLASSES = {
     "_verbs.resize": "_core.resizing.resize",
 }
 _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
+_set_state = Node.__setstate__
 
 
 def register_old_names() -> None:
@@ -73,7 +76,7 @@ def register_old_names() -> None:
         sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
     for old in {*_MOVED_MODULES, *(name.rpartition(".")[0] for name in _MOVED_CLASSES)}:
         vars(_module(old))["__getattr__"] = functools.partial(_find, old)
-    Node.__setstate__ = _set_attributes  # type: ignore[attr-defined]
+    Node.__setstate__ = _set_attributes  # type: ignore[method-assign, assignment]
 
 
 def _find(module: str, name: str) -> Any:
@@ -89,7 +92,7 @@ def _find(module: str, name: str) -> Any:
 def _set_attributes(node: Node, state: dict[str, Any]) -> None:
     """Gives a pickled object its attributes, under the names that they have now."""
     renamed = _RENAMED_FIELDS.get(type(node).__name__, {})
-    vars(node).update({renamed.get(name, name): value for name, value in state.items()})
+    _set_state(node, {renamed.get(name, name): value for name, value in state.items()})
 
 
 def with_all_arguments(kind: type[Setting], saved: dict[str, Any]) -> dict[str, Any]:
@@ -100,6 +103,12 @@ def with_all_arguments(kind: type[Setting], saved: dict[str, Any]) -> dict[str, 
 def with_all_counters(saved: dict[str, Any]) -> dict[str, Any]:
     """Adds a count of zero for what `stats` did not count then."""
     return dict.fromkeys(COUNTERS, 0) | saved
+
+
+def current_dtype(dtype: Any) -> Any:
+    """Returns the dtype that such an array has now. 0.1 did not widen integers of 2 or 4 bits."""
+    is_packed = jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits < 8
+    return jnp.int8 if is_packed else dtype
 
 
 def _unused() -> None:

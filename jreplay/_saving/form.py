@@ -15,7 +15,7 @@ import numpy as np
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
-from jreplay._saving import arrays, description, scalars
+from jreplay._saving import arrays, description, earlier, scalars
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json
 from jreplay._stores.saved import Arrays
@@ -88,7 +88,7 @@ class Source(NamedTuple):
         if str(jax.tree.structure(found)) != str(jax.tree.structure(wanted)):
             raise description.foreign_class("when_full", when_full)
         for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-            if (got.shape, got.dtype) != (want.shape, want.dtype):
+            if (got.shape, earlier.current_dtype(got.dtype)) != (want.shape, want.dtype):
                 raise ValueError(
                     f"buffer has an array {got.dtype}{list(got.shape)} where init made "
                     f"{want.dtype}{list(want.shape)}, so it could not be loaded. Leave the buffer "

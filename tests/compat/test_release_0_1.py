@@ -144,5 +144,10 @@ def test_a_column_of_packed_integers(source):
     assert held.tolist() == [*range(-6, 8), *range(-8, -2)]
 
 
+def test_a_column_of_packed_integers_can_be_saved(tmp_path):
+    jreplay.save(tmp_path, unpickled("int4"))
+    assert jreplay.contents(jreplay.load(tmp_path)).tolist() == [*range(-8, 8)]
+
+
 def test_the_function_update_is_found_under_the_name_that_a_pickle_has_for_it():
     assert pickle.loads(b"cjreplay._learning.learner\nupdate\n.") is jreplay.dqn.update
