@@ -53,9 +53,13 @@ def test_the_api_is_as_pinned():
 
 
 def test_nothing_else_looks_public():
-    for module in (jreplay, dqn, flashbax, *DROP_IN_MODULES):
+    for module in (jreplay, dqn, flashbax, flashbax.buffers):
         names = {name for name in vars(module) if not name.startswith("_")}
         assert names - {"dqn", "flashbax"} == set(module.__all__)
+    for module in DROP_IN_MODULES:  # These hold code, so they also show what they import.
+        homes = {name: getattr(x, "__module__", None) for name, x in vars(module).items()}
+        defined = {name for name in homes if homes[name] == module.__name__ and name[0] != "_"}
+        assert defined and defined <= set(module.__all__) <= set(homes)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -62,14 +62,18 @@ def rows_at(buffer: Buffer, stream: jax.Array, row: jax.Array, mask: jax.Array) 
     return store.columns.read(jnp.where(mask, position, NOWHERE))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def renew_waiting(buffer: Buffer, steps: int) -> Buffer:
     """Gives today's default priority to the incomplete windows that so many steps can complete."""
     store = _store_of(buffer)
-    if buffer._shard.priority is None or not isinstance(store, Trajectories) or store.length == 1:
+    if buffer._shard.priority is None or not isinstance(store, Trajectories):
         return buffer
-    most = -(-min(steps, store.length - 1) // store.stride)
+    windows = -(-min(steps, store.length - 1) // store.stride)
+    # Outside `jit` a compiled call copies the buffer, so none is made for nothing.
+    return _renew_waiting(buffer, windows) if windows else buffer
 
+
+@functools.partial(jax.jit, static_argnums=1)
+def _renew_waiting(buffer: Buffer, most: int) -> Buffer:
     def renew(shard: Shard) -> Shard:
         assert shard.priority is not None
         ring = shard.store.ring

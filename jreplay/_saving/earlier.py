@@ -21,11 +21,11 @@ _MOVED_MODULES = {
     "_checkpoint.verbs": "_saving.verbs",
     "_dropin": "flashbax",
     "_dropin.adding": "flashbax._adding",
-    "_dropin.makers": "flashbax._makers",
-    "_dropin.mixer": "flashbax._mixer",
-    "_dropin.records": "flashbax._records",
-    "_dropin.state": "flashbax._state",
-    "_dropin.verbs": "flashbax._verbs",
+    "_dropin.makers": "flashbax",
+    "_dropin.mixer": "flashbax",
+    "_dropin.records": "flashbax.buffers.prioritised_trajectory_buffer",
+    "_dropin.state": "flashbax.buffers.prioritised_trajectory_buffer",
+    "_dropin.verbs": "flashbax._earlier",
     "_in_place": "_debug.in_place",
     "_io": "_saving",
     "_io.checkpoint": "_saving",
@@ -54,6 +54,18 @@ _MOVED_MODULES = {
     "_verbs": "_core.verbs",
 }
 _MOVED_CLASSES = {
+    "_dropin.records.ExperiencePair": "flashbax.buffers.flat_buffer.ExperiencePair",
+    "_dropin.records.Mixer": "flashbax.buffers.mixer.Mixer",
+    "_dropin.records.PrioritisedTransitionSample": (
+        "flashbax.buffers.prioritised_flat_buffer.PrioritisedTransitionSample"
+    ),
+    "_dropin.records.TrajectoryQueue": "flashbax.buffers.trajectory_queue.TrajectoryQueue",
+    "_dropin.records.TrajectoryQueueSample": (
+        "flashbax.buffers.trajectory_queue.TrajectoryQueueSample"
+    ),
+    "_dropin.records.TransitionSample": "flashbax.buffers.flat_buffer.TransitionSample",
+    "_dropin.state.TrajectoryQueueState": "flashbax.buffers.trajectory_queue.TrajectoryQueueState",
+    "_dropin.verbs.PrioritisedVerbs": "flashbax._earlier.BufferVerbs",
     "_layout.Layout": "_core.config.Config",
     "_learning.learner.update": "dqn.update",
     "_memory.Memory": "_memory.shell.Memory",

@@ -1,44 +1,7 @@
 """flashbax's interface on jreplay's buffers: `import jreplay.flashbax as fbx`."""
 
 from jreplay.flashbax import buffers, utils
-from jreplay.flashbax._makers import (
-    make_flat_buffer,
-    make_item_buffer,
-    make_prioritised_flat_buffer,
-    make_prioritised_item_buffer,
-    make_prioritised_trajectory_buffer,
-    make_trajectory_buffer,
-    make_trajectory_queue,
-)
-from jreplay.flashbax._mixer import make_mixer
-from jreplay.flashbax.buffers import (
-    flat_buffer,
-    item_buffer,
-    mixer,
-    prioritised_flat_buffer,
-    prioritised_item_buffer,
-    prioritised_trajectory_buffer,
-    trajectory_buffer,
-    trajectory_queue,
-)
+from jreplay.flashbax.buffers import *  # noqa: F403
 
-__all__ = [
-    "buffers",
-    "flat_buffer",
-    "item_buffer",
-    "make_flat_buffer",
-    "make_item_buffer",
-    "make_mixer",
-    "make_prioritised_flat_buffer",
-    "make_prioritised_item_buffer",
-    "make_prioritised_trajectory_buffer",
-    "make_trajectory_buffer",
-    "make_trajectory_queue",
-    "mixer",
-    "prioritised_flat_buffer",
-    "prioritised_item_buffer",
-    "prioritised_trajectory_buffer",
-    "trajectory_buffer",
-    "trajectory_queue",
-    "utils",
-]
+__all__ = ["buffers", "utils"]
+__all__ += buffers.__all__

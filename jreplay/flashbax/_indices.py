@@ -13,22 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay import Buffer
 from jreplay._base.meshes import split_by_compiler
-from jreplay._core.buffer import Buffer, config_of, static_view
+from jreplay._core.buffer import config_of
 from jreplay._core.rows import marks
 from jreplay._kernels import take
 from jreplay._stores.ring import wrap
-from jreplay._views.windows import Windows
+from jreplay.flashbax._plan import window_of
 
 
 class _Numbering:
     """The static numbers of one buffer. The period divides the rows of a stream."""
 
     def __init__(self, buffer: Buffer) -> None:
-        config, view = config_of(buffer), static_view(buffer)
-        self.period = view.stride if isinstance(view, Windows) else 1
-        self.per_stream = config.slots // self.period
-        self.total = config.capacity // self.period
+        _, self.period = window_of(buffer.view)
+        self.per_stream = config_of(buffer).slots // self.period
+        self.total = buffer.capacity // self.period
 
     def lap(self, serial: jax.Array) -> jax.Array:
         laps = jnp.uint32(2**31 // self.total - 1)

@@ -12,15 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jreplay._base import checks
+import jreplay
 from jreplay._base.meshes import split_by_compiler
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Field, Schema, Shape, field_of
-from jreplay._core import verbs
-from jreplay._core.buffer import check_buffer, config_of, stack_shape
+from jreplay._core.buffer import config_of, stack_shape
 from jreplay._core.rows import marks, renew_waiting, rows_at
 from jreplay.flashbax._adding import AddedAxes
-from jreplay.flashbax._state import PrioritisedTrajectoryBufferState, State, rows_in_use
+from jreplay.flashbax._state import State
 
 
 def get_tree_shape_prefix(tree: PyTree, n_axes: int = 1) -> Shape:
@@ -29,11 +28,6 @@ def get_tree_shape_prefix(tree: PyTree, n_axes: int = 1) -> Shape:
     if len(shapes) != 1:
         raise ValueError(f"All leaves must share their first {n_axes} axes, got {sorted(shapes)}.")
     return shapes.pop()
-
-
-def get_timestep_count(buffer_state: Any) -> jax.Array:
-    """Returns the steps that a state holds in all streams together."""
-    return steps_held(buffer_state).sum(axis=-1)
 
 
 def extent(state: Any) -> Shape:
@@ -46,7 +40,7 @@ def extent(state: Any) -> Shape:
 def steps_held(state: Any) -> jax.Array:
     """Returns the steps in each stream, `[..., streams]`."""
     if isinstance(state, State):
-        return rows_in_use(state)
+        return marks(state.buffer).rows_in_use
     streams, rows = extent(state)
     return jnp.where(state.is_full, rows, state.current_index)[..., None].repeat(streams, axis=-1)
 
@@ -56,21 +50,19 @@ def _check_not_stacked(state: Any) -> None:
         raise ValueError(f"state is a stack with leading shape {lead}. Call this under jax.vmap.")
 
 
-def add(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
+def append(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
     """Returns a state of the same type, with the batch after its newest steps."""
     _check_not_stacked(state)
     if not isinstance(state, State):
-        return _add_to_arrays(state, batch, axes)
-    buffer, config = state.buffer, check_buffer(state.buffer)
+        return _append_to_arrays(state, batch, axes)
+    config = config_of(state.buffer)
     items = axes.for_extend(config.schema, config.streams, config.slots, batch)
-    steps = len(jax.tree.leaves(items)[0])
-    if steps and isinstance(state, PrioritisedTrajectoryBufferState):
-        # flashbax sets a window's priority when its last step comes, and `Windows` at its first.
-        buffer = renew_waiting(buffer, steps)
-    return state.replace(buffer=verbs.extend(buffer, items))
+    # flashbax sets a window's priority when its last step comes, and `Windows` at its first.
+    buffer = renew_waiting(state.buffer, steps=len(jax.tree.leaves(items)[0]))
+    return state.replace(buffer=jreplay.extend(buffer, items))
 
 
-def _add_to_arrays(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
+def _append_to_arrays(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
     def field(array: Any) -> Field:
         return Field(array.shape[2:], field_of("state.experience", array).dtype)
 
@@ -91,20 +83,21 @@ def _add_to_arrays(state: Any, batch: PyTree, axes: AddedAxes) -> Any:
     )
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def draw(state: Any, key: jax.Array, size: int, length: int, period: int) -> PyTree:
     """Returns uniform windows `[size, length, ...]`, which start whole periods after the oldest."""
     _check_not_stacked(state)
+    check_holds(state, length)
+    return split_by_compiler(functools.partial(_windows, size, length, period))(state, key)
+
+
+def check_holds(state: Any, length: int) -> None:
+    """Refuses a sequence that is longer than the time axis."""
     if length > (rows := extent(state)[1]):
         raise ValueError(
             f"state has a time axis of {rows} steps, too short for a sequence of {length}. Sample "
-            "shorter sequences, or read more steps."
+            "shorter sequences, or make or read a longer state."
         )
-    return _draw(state, checks.random_key("rng_key", key), size, length, period)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(state: Any, key: jax.Array, size: int, length: int, period: int) -> PyTree:
-    return split_by_compiler(functools.partial(_windows, size, length, period))(state, key)
 
 
 def _windows(size: int, length: int, period: int, state: Any, key: jax.Array) -> PyTree:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -81,6 +82,33 @@ def test_the_drop_ins_hold_their_steps(source):
         assert set(pair.first.tolist()) <= {1, 2, 3, 11, 12, 13}
         assert (pair.second == pair.first + 1).all()
     assert functions["queue"].sample(states["queue"])[1].experience.tolist() == [[3, 4], [13, 14]]
+
+
+@pytest.mark.parametrize("name", recipes.drop_ins())
+def test_the_pickled_functions_of_a_drop_in_do_what_new_ones_do(name):
+    def run(functions):
+        steps = recipes.ADDED[0] if name == "item" else recipes.ADDED
+        state = functions.add(functions.init(0), steps)
+        if name == "prioritised":
+            state = functions.set_priorities(state, np.arange(3), np.arange(3.0))
+        drawn = functions.sample(state, *[jax.random.key(1)] * (name != "queue"))
+        return state, functions.can_sample(state), drawn
+
+    old, new = run(unpickled("drop_in_functions")[name]), run(recipes.drop_ins()[name])
+    jax.tree.map(np.testing.assert_array_equal, old, new)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Mixer",
+        "PrioritisedTrajectoryBufferSample",
+        "PrioritisedTransitionSample",
+        "TrajectoryQueueSample",
+    ],
+)
+def test_the_records_of_the_drop_in_that_no_fixture_holds_are_found(name):
+    assert pickle.loads(f"cjreplay._dropin.records\n{name}\n.".encode()).__name__ == name
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])

@@ -121,6 +121,16 @@ def test_the_functions_of_trajectory_queue_do_what_those_of_flashbax_do():
     assert logs[1] == logs[0]
 
 
+def test_a_queue_shorter_than_a_sequence_never_opens_and_refuses_to_give_one():
+    module = fbx.trajectory_queue
+    state = module.init(0, 1, 2)
+    assert not module.can_add(state, 3, 2)
+    state = module.add(state, np.int32([[7, 8]]))
+    assert not module.can_sample(state, 3, 2)
+    with pytest.raises(ValueError, match="time axis of 2 steps, too short for a sequence of 3"):
+        module.sample(state, 3)
+
+
 @pytest.mark.parametrize("exponent", [1.0, 0.25, 0.0])
 def test_priorities_are_set_with_the_exponent_of_the_buffer_that_sets_them(exponent):
     def made(exponent):

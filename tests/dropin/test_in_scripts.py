@@ -1,5 +1,7 @@
 """What training scripts do with a state: transform it, store it, and reach its `Buffer`."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,23 @@ def test_calls_move_over_one_at_a_time():
     assert BUFFER.sample(state, KEY).experience["x"].tolist() == [[5, 9]] * 4
     state = state.replace(buffer=jreplay.clear(state.buffer))
     assert state.current_index == 0 and not BUFFER.can_sample(state)
+
+
+@pytest.mark.parametrize("maker", [fbx.make_flat_buffer, fbx.make_prioritised_flat_buffer])
+def test_the_functions_of_a_buffer_and_a_mixer_are_pickled_and_take_keywords(maker):
+    buffer = maker(8, 1, 2, add_sequences=True)
+    buffer, mixer = pickle.loads(pickle.dumps((buffer, fbx.make_mixer([buffer], 2, [1]))))
+    state = buffer.add(state=buffer.init(experience=0), batch=np.int32([7, 8]))
+    assert buffer.can_sample(state=state) and mixer.can_sample(states=[state])
+    for drawn in (buffer.sample(state, rng_key=KEY), mixer.sample([state], key=KEY)):
+        assert np.stack(drawn.experience).tolist() == [[7, 7], [8, 8]]
+
+
+def test_the_functions_of_a_queue_are_pickled():
+    queue = pickle.loads(pickle.dumps(fbx.make_trajectory_queue(3, 1, 2, 2)))
+    state = queue.add(queue.init(0), np.int32([[7, 8]]))
+    assert queue.can_sample(state) and not queue.can_add(state)
+    assert queue.sample(state)[1].experience.tolist() == [[7, 8]]
 
 
 def test_a_state_is_saved_by_flax_and_its_buffer_by_jreplay(tmp_path):

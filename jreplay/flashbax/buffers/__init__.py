@@ -1,15 +1,5 @@
-"""The names of `flashbax.buffers`."""
+"""A module for each kind of buffer, under the name that flashbax gives it, and their makers."""
 
-from jreplay.flashbax._makers import (
-    make_flat_buffer,
-    make_item_buffer,
-    make_prioritised_flat_buffer,
-    make_prioritised_item_buffer,
-    make_prioritised_trajectory_buffer,
-    make_trajectory_buffer,
-    make_trajectory_queue,
-)
-from jreplay.flashbax._mixer import make_mixer
 from jreplay.flashbax.buffers import (
     flat_buffer,
     item_buffer,
@@ -20,6 +10,16 @@ from jreplay.flashbax.buffers import (
     trajectory_buffer,
     trajectory_queue,
 )
+from jreplay.flashbax.buffers.flat_buffer import make_flat_buffer
+from jreplay.flashbax.buffers.item_buffer import make_item_buffer
+from jreplay.flashbax.buffers.mixer import make_mixer
+from jreplay.flashbax.buffers.prioritised_flat_buffer import make_prioritised_flat_buffer
+from jreplay.flashbax.buffers.prioritised_item_buffer import make_prioritised_item_buffer
+from jreplay.flashbax.buffers.prioritised_trajectory_buffer import (
+    make_prioritised_trajectory_buffer,
+)
+from jreplay.flashbax.buffers.trajectory_buffer import make_trajectory_buffer
+from jreplay.flashbax.buffers.trajectory_queue import make_trajectory_queue
 
 __all__ = [
     "flat_buffer",
