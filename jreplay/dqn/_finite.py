@@ -4,8 +4,6 @@ A weight of 0 is not enough: the gradient multiplies it by the row's activations
 NaN. So the numbers must be replaced before the network sees them.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -26,31 +24,21 @@ def _may_be_mask(shape: Shape, q_shape: Shape, atoms: Shape) -> bool:
     )
 
 
-def _is_sound(leaf: jax.Array, q_shape: Shape, atoms: Shape) -> jax.Array:
-    """A mask that is added to the network's output may hold `-inf`."""
-    is_mask = _may_be_mask(leaf.shape, q_shape, atoms) and not jnp.iscomplexobj(leaf)
-    return jnp.less(leaf, jnp.inf) if is_mask else jnp.isfinite(leaf)
-
-
-def _is_inexact(leaf: Any) -> bool:
-    """A transform may also put constants, such as Python numbers, into an observation."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def finite_rows(obs: PyTree, q_shape: Shape, atoms: Shape) -> jax.Array:
-    """Returns `bool[B]`."""
+def screened(obs: PyTree, q_shape: Shape, atoms: Shape) -> tuple[jax.Array, PyTree]:
+    """Returns which rows are finite, as `bool[B]`, and the observations with 0 for what is not."""
+    leaves, structure = jax.tree.flatten(obs)
     rows = jnp.ones(q_shape[0], bool)
-    for leaf in filter(_is_inexact, jax.tree.leaves(obs)):
+    for index, leaf in enumerate(leaves):
+        # A transform may also put constants, such as Python numbers, into an observation.
+        if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            continue
+        # A mask that is added to the network's output may hold `-inf`.
+        is_mask = _may_be_mask(leaf.shape, q_shape, atoms) and not jnp.iscomplexobj(leaf)
+        is_sound = jnp.less(leaf, jnp.inf) if is_mask else jnp.isfinite(leaf)
         is_batched = leaf.shape[:1] == q_shape[:1]
-        rows &= _is_sound(leaf, q_shape, atoms).all(axis=tuple(range(is_batched, leaf.ndim)))
-    return rows
-
-
-def made_finite(obs: PyTree, q_shape: Shape, atoms: Shape) -> PyTree:
-    """Replaces each number that `finite_rows` objects to with 0."""
-    return jax.tree.map(
-        lambda x: jnp.where(_is_sound(x, q_shape, atoms), x, 0) if _is_inexact(x) else x, obs
-    )
+        rows &= is_sound.all(axis=tuple(range(is_batched, leaf.ndim)))
+        leaves[index] = jnp.where(is_sound, leaf, 0)
+    return rows, jax.tree.unflatten(structure, leaves)
 
 
 def only_rows(keep: jax.Array, values: jax.Array) -> jax.Array:

@@ -1,16 +1,16 @@
-"""From the losses of rows to one gradient, over all shards. It knows nothing of heads or mixers."""
+"""From the losses of rows to one gradient, over all shards. It knows nothing of their data."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jreplay import Batch
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch
 from jreplay.dqn._learner import Learner, Metrics
 from jreplay.dqn._model import Statistics
-from jreplay.dqn._rows import Rows, losses_of, split_key, targets_of
+from jreplay.dqn._rows import Rows, rows_of
 from jreplay.dqn._values import wide_enough
 
 # `sample` gets the same key, and folds only small numbers into it.
@@ -29,27 +29,11 @@ def gradient(
     peers: Peers, learner: Learner, batch: Batch, key: jax.Array
 ) -> tuple[Gradient, jax.Array]:
     """From one shard's rows, returns the gradient of all rows, and these rows' priorities."""
-    model, data, others = learner._model, batch.data, learner._others
     key = jax.random.fold_in(jax.random.fold_in(key, _FOR_THE_NETWORK), peers.index())
-    target_key, online_key = split_key(key if model.is_random else None, 2)
-
-    target_params = jax.tree.map(
-        lambda x, like: x.astype(like.dtype), learner.target_params, learner.params
-    )
-    chooser = model.online(learner.params, others) if learner._double else None
-    targets = targets_of(model, model.target(target_params, others), chooser, data, target_key)
-    for name in ("weight", "valid"):
-        if (shape := jnp.shape(getattr(batch, name))) != targets.value.shape:
-            raise ValueError(
-                f"batch.{name} must have shape {targets.value.shape}, one for each row of the "
-                f"transitions, got {shape}."
-            )
-    valid = batch.valid & jnp.isfinite(batch.weight)
 
     def objective(params: PyTree) -> tuple[jax.Array, tuple[Rows, Statistics]]:
-        online = model.online(params, others)
-        rows, statistics = losses_of(model, online, data, targets, valid, online_key)
-        weight = jnp.where(valid, batch.weight, 0).astype(rows.loss.dtype)
+        rows, statistics = rows_of(params, learner, batch, key)
+        weight = jnp.where(rows.used, batch.weight, 0).astype(rows.loss.dtype)
         # The weights allow for uneven shards, so each has an equal say, and an empty one adds 0.
         loss = _total(weight * rows.loss) / (jnp.maximum(_total(rows.used), 1) * peers.count)
         return loss, (rows, statistics)
@@ -57,8 +41,7 @@ def gradient(
     (loss, (rows, statistics)), grads = jax.value_and_grad(objective, has_aux=True)(learner.params)
     statistics = _mean_over_shards(peers, statistics, jnp.any(rows.used))
     # An action out of range is a mistake in the program, not an accident of the data, so it shows.
-    outside = (data.action < 0) | (data.action.astype(jnp.int32) >= targets.q_shape[-1])
-    loss = jnp.where(jnp.any(valid & outside.reshape(len(valid), -1).any(axis=1)), jnp.nan, loss)
+    loss = jnp.where(jnp.any(rows.has_wrong_action), jnp.nan, loss)
     grads, loss, q_sum, error_sum, used = peers.sum(
         (grads, loss, _total(rows.q), _total(jnp.abs(rows.td_error)), _total(rows.used))
     )

@@ -1,11 +1,13 @@
 """What a network says about an action: its value, or the distribution of its return.
 
-A head works on *outcomes*: the network's output for one action, `[...]` or `[..., atoms]`.
+A head works on *outcomes*: the network's output for one action, `[...]` or `[..., atoms]`. All
+heads have the methods that `Scalar` describes.
 """
 
 import dataclasses
 import math
 import numbers
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,50 +20,33 @@ from jreplay.dqn._values import backup, wide_enough
 LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 
 
-class Head:
-    """The parts of Q-learning that depend on how a return is represented."""
-
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        """The shape of one outcome."""
-        raise NotImplementedError
-
-    def _mean(self, outcome: jax.Array) -> jax.Array:
-        """The expected return, or `-inf` for an illegal action."""
-        raise NotImplementedError
-
-    def _target(self, reward: jax.Array, discount: jax.Array, outcome: jax.Array) -> jax.Array:
-        """What each row should predict, given the outcome of its next observation."""
-        raise NotImplementedError
-
-    def _loss(self, outcome: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each row's loss and priority."""
-        raise NotImplementedError
-
-
 @dataclasses.dataclass(frozen=True)
-class Scalar(Head):
+class Scalar:
     """One value for each action. The priority is the TD error."""
 
     loss: str
 
     @property
     def _shape(self) -> tuple[int, ...]:
+        """The shape of one outcome."""
         return ()
 
     def _mean(self, outcome: jax.Array) -> jax.Array:
+        """The expected return, or `-inf` for an illegal action."""
         return outcome
 
     def _target(self, reward: jax.Array, discount: jax.Array, outcome: jax.Array) -> jax.Array:
+        """What each row should predict, given the outcome of its next observation."""
         return backup(reward, discount, outcome)
 
     def _loss(self, outcome: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each row's loss and priority."""
         error = target - outcome
         return LOSSES[self.loss](error), error
 
 
 @dataclasses.dataclass(frozen=True)
-class Categorical(Head):
+class Categorical:
     """The head of C51 (Bellemare et al., 2017): logits over evenly spaced returns.
 
     The target moves each atom `z` to `reward + discount * z`, and shares its probability between
@@ -127,7 +112,7 @@ class Categorical(Head):
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantiles(Head):
+class Quantiles:
     """The head of QR-DQN (Dabney et al., 2018): the return's quantiles at `(i + 0.5) / number`.
 
     The loss is `|level - (error < 0)| * huber(error)`, averaged over the target's quantiles and
@@ -164,3 +149,6 @@ class Quantiles(Head):
         pairs = jnp.where(error < 0, 1 - level, level) * optax.huber_loss(error)
         loss = pairs.mean(axis=2).sum(axis=1)
         return loss, loss
+
+
+Head: TypeAlias = Scalar | Categorical | Quantiles

@@ -13,9 +13,8 @@ from jreplay._base.meshes import on_one_mesh, split_by_compiler
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
 from jreplay.dqn._heads import LOSSES, Categorical, Head, Quantiles, Scalar
-from jreplay.dqn._model import Model, widened
-from jreplay.dqn._networks import Blueprint
-from jreplay.dqn._parts import take_all_apart
+from jreplay.dqn._model import Model
+from jreplay.dqn._networks import Blueprint, take_apart
 
 
 class Learner(Node):
@@ -53,8 +52,15 @@ class Learner(Node):
     _mixer: Blueprint | str | None = static(default=None)
 
     @property
-    def _model(self) -> Model:
-        return Model(self._blueprint, self._head or Scalar(self._loss), self._mixer)
+    def _online(self) -> Model:
+        head = self._head or Scalar(self._loss)
+        return Model.unpack(self._blueprint, self._mixer, head, self.params, self._others)
+
+    @property
+    def _target(self) -> Model:
+        params = jax.tree.map(lambda x, like: x.astype(like.dtype), self.target_params, self.params)
+        model = self.replace(params=params)._online
+        return model.with_statistics(model.target_statistics)
 
     def __repr__(self) -> str:
         number = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
@@ -151,30 +157,40 @@ def init(
         raise ValueError(f"mixer must be 'sum' or a Flax module, got {mixer!r}.")
     elif mixer_variables is not None:
         raise ValueError(f"mixer_variables is for a Linen mixer, but mixer is {mixer!r}.")
-    parts = take_all_apart(modules, rngs, mutable)
-    mixer = parts["mixer"][0] if "mixer" in parts else mixer
-    model = Model(parts["network"][0], head or Scalar(loss), mixer)
-    params, others = model.pack({name: arrays for name, (_, arrays) in parts.items()})
+    parts = take_apart(modules, rngs, mutable)
+    # The target network has its own copy only of the statistics that the user has named.
+    named = {name: x.statistics() for name, x in parts.items() if mutable and x.statistics()}
+    params, others = Model(parts, head or Scalar(loss), mixer is not None, _widened(named)).pack()
     learner = Learner(
         params=params,
-        target_params=widened(params),
+        target_params=_widened(params),
         opt_state=optimizer.init(params),
         updates=jnp.int32(0),
         _others=others,
         _tau=jnp.asarray(checks.real_number("tau", tau, most=1)),
         _since_move=jnp.int32(0),
-        _blueprint=model.network,
+        _blueprint=parts["network"].blueprint,
         _optimizer=optimizer,
         _double=checks.switch("double", double),
         _loss=loss,
         _head=head,
-        _mixer=mixer,
+        _mixer=parts["mixer"].blueprint if "mixer" in parts else mixer,
         _target_period=1
         if target_period is None
         else checks.whole_number("target_period", target_period),
     )
     # Donation needs leaves that share no memory.
     return on_one_mesh(mark_varying(jax.tree.map(jnp.copy, learner)))
+
+
+def _widened(tree: PyTree) -> PyTree:
+    """Returns a target copy. In 16 bits, the steps of Polyak averaging would round to nothing."""
+
+    def widen(x: jax.Array) -> jax.Array:
+        narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4
+        return x.astype(jnp.float32) if narrow else x
+
+    return jax.tree.map(widen, tree)
 
 
 def _check_head(head: Any, loss: str, mixer: Any) -> None:
@@ -232,9 +248,8 @@ def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array
 
 
 def _mean_output(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
-    model = learner._model
-    online = model.online(learner.params, learner._others)
-    output, _ = model.output(online, obs, key, updates=learner.updates)
+    model = learner._online
+    output, _ = model.output(obs, key, updates=learner.updates)
     return model.head._mean(output)
 
 
@@ -247,5 +262,5 @@ def network(learner: Learner) -> Any:
         (2,)
     """
     check_learner(learner)
-    variables = learner._model.online(learner.params, learner._others)["network"]
-    return learner._blueprint.build(jax.tree.map(jnp.copy, variables))
+    params, others = jax.tree.map(jnp.copy, (learner.params, learner._others))
+    return learner.replace(params=params, _others=others)._online.parts["network"].build()

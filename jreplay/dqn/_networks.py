@@ -1,9 +1,7 @@
 """NNX and Linen modules as pure functions of their variables."""
 
 import dataclasses
-import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +11,8 @@ from jax.typing import ArrayLike
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import is_key
-from jreplay.dqn import _with_linen as with_linen
-from jreplay.dqn import _with_nnx as with_nnx
+from jreplay.dqn import _linen, _nnx
 from jreplay.dqn._switches import Pass
-
-
-class Variables(NamedTuple):
-    """The arrays of one module."""
-
-    params: PyTree
-    others: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,84 +32,116 @@ class Blueprint:
     """The indices of the statistics among the leaves of the other variables."""
     mutable_is_default: bool = False
 
-    def _settings(self) -> tuple[Any, ...]:
-        return self.key_dtypes, self.rngs, self.mutable, self.statistics_at, self.mutable_is_default
-
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Blueprint) or self._settings() != other._settings():
-            return False
+        names = [field.name for field in dataclasses.fields(self)]
         try:
-            return bool(self.definition == other.definition)
-        except ValueError:  # Comparing Linen modules fails when an attribute is an array.
-            return self.definition is other.definition
+            return [getattr(self, x) for x in names] == [getattr(other, x, None) for x in names]
+        except ValueError:  # Two Linen modules cannot be compared if an attribute is an array.
+            return False
 
     def __hash__(self) -> int:
         return hash(type(self.definition))  # A Linen module with a list attribute has no hash.
 
-    def build(self, variables: Variables) -> Any:
+
+class Network(NamedTuple):
+    """A module with its arrays: the parameters, and all other variables."""
+
+    blueprint: Blueprint
+    params: PyTree
+    others: PyTree
+
+    def build(self) -> Any:
         """Returns an NNX module, or Linen variables."""
-        leaves, structure = jax.tree.flatten(variables.others)
+        leaves, structure = jax.tree.flatten(self.others)
         leaves = [
             leaf if dtype is None else versions.wrap_key_data(leaf, dtype)
-            for leaf, dtype in zip(leaves, self.key_dtypes, strict=True)
+            for leaf, dtype in zip(leaves, self.blueprint.key_dtypes, strict=True)
         ]
         others = jax.tree.unflatten(structure, leaves)
-        if isinstance(self.definition, linen.Module):
-            return {**others, "params": variables.params}
-        return versions.nnx_merge(self.definition, variables.params, others)
+        if isinstance(self.blueprint.definition, linen.Module):
+            return {**others, "params": self.params}
+        return versions.nnx_merge(self.blueprint.definition, self.params, others)
 
-    def statistics(self, others: PyTree) -> list[jax.Array]:
-        leaves = jax.tree.leaves(others)
-        return [leaves[index] for index in self.statistics_at]
+    def statistics(self, changed: PyTree = None) -> list[jax.Array]:
+        """Returns the statistics: those in `changed`, and else the stored ones."""
+        stored = jax.tree.leaves_with_path(self.others)
+        # A pass may make new variables, as `sow` does, so only the paths hold.
+        by_path = dict(stored + jax.tree.leaves_with_path(changed))
+        return [by_path[stored[index][0]] for index in self.blueprint.statistics_at]
 
-    def with_statistics(self, others: PyTree, statistics: Sequence[jax.Array]) -> PyTree:
-        leaves, structure = jax.tree.flatten(others)
-        for index, leaf in zip(self.statistics_at, statistics, strict=True):
+    def with_statistics(self, statistics: list[jax.Array]) -> Self:
+        leaves, structure = jax.tree.flatten(self.others)
+        for index, leaf in zip(self.blueprint.statistics_at, statistics, strict=True):
             leaves[index] = leaf.astype(leaves[index].dtype)
-        return jax.tree.unflatten(structure, leaves)
+        return self._replace(others=jax.tree.unflatten(structure, leaves))
 
     def apply(
-        self,
-        variables: Variables,
-        *args: PyTree,
-        key: jax.Array | None,
-        training: bool = False,
-        updates: ArrayLike = 0,
+        self, args: tuple[PyTree, ...], key: jax.Array | None, learns: bool, updates: ArrayLike = 0
     ) -> tuple[Any, list[jax.Array]]:
-        """Returns the module's output and its statistics, which change only in training."""
-        built, mutable = self.build(variables), self.mutable if training else ()
+        """Returns the module's output and its statistics, which change only if the pass learns."""
+        blueprint = self.blueprint
         allowed = Pass(
-            key=None if self.rngs == () else key,
-            streams=self.rngs,
-            mutable=mutable,
-            must_draw=training and self.rngs is None,
-            must_change=training and self.mutable_is_default,
+            key=None if blueprint.rngs == () else key,
+            updates=updates,
+            streams=blueprint.rngs,
+            statistics=blueprint.mutable,
+            mutable=blueprint.mutable if learns else (),
+            must_draw=learns and blueprint.rngs is None,
+            must_change=learns and blueprint.mutable_is_default,
         )
-        if isinstance(self.definition, linen.Module):
-            output, others = with_linen.call(self.definition, built, args, allowed)
+        if isinstance(blueprint.definition, linen.Module):
+            output, changed = _linen.call(blueprint.definition, self.build(), args, allowed)
         else:
-            output, others = with_nnx.call(built, args, allowed, updates)
-        if not mutable:
-            return output, self.statistics(variables.others)
-        # The pass may have made new variables, as `sow` does, so the indices no longer hold.
-        by_path = dict(zip(_paths(others), jax.tree.leaves(others), strict=True))
-        paths = _paths(variables.others)
-        return output, [by_path[paths[index]] for index in self.statistics_at]
+            output, changed = _nnx.call(self.build(), args, allowed)
+        return output, self.statistics(changed)
 
 
-def take_apart(
+def take_apart(modules: dict[str, tuple[Any, Any]], rngs: Any, mutable: Any) -> dict[str, Network]:
+    """Splits each module, given with its Linen variables, and checks the options of `dqn.init`."""
+    streams = _names("rngs", rngs, str, example="dropout")
+    collections = _names("mutable", mutable, str | type, example="batch_stats")
+    parts = {name: _split(name, *pair, streams, collections) for name, pair in modules.items()}
+    for collection in collections or ():
+        if not any(collection in part.blueprint.mutable for part in parts.values()):
+            raise ValueError(
+                f"mutable names {collection!r}, but there are no such variables beside the "
+                'parameters. Name "batch_stats", another collection of a Linen module, or a '
+                "subclass of nnx.Variable."
+            )
+    # A Linen module shows its streams only when it runs, so its names are checked then.
+    graph = [module for module, _ in modules.values()]
+    for stream in streams if streams and all(map(_nnx.is_module, graph)) else ():
+        if not _nnx.resolve(graph, (stream,)):
+            raise ValueError(
+                f"rngs names {stream!r}, but the random streams that the network holds are "
+                f"{sorted(_nnx.stream_names(graph))}. A layer must keep its nnx.Rngs or its stream "
+                "as an attribute."
+            )
+    return parts
+
+
+def _names(argument: str, value: Any, kind: Any, example: str) -> tuple[Any, ...] | None:
+    if value is None:
+        return None
+    names = (value,) if isinstance(value, kind) else value
+    if not isinstance(names, tuple | list) or not all(isinstance(name, kind) for name in names):
+        raise TypeError(
+            f'{argument} must be a name or a tuple of names, such as ("{example}",), '
+            f"got a {type(value).__name__}."
+        )
+    return tuple(dict.fromkeys(names))
+
+
+def _split(
     name: str,
     module: Any,
     variables: Any,
     rngs: tuple[str, ...] | None,
     mutable: tuple[Any, ...] | None,
-) -> tuple[Blueprint, Variables]:
+) -> Network:
     """Splits the "network" or the "mixer". The blueprint keeps the names that the module has."""
     names = ("batch_stats",) if mutable is None else mutable
     argument = "variables" if name == "network" else f"{name}_variables"
-    # Whoever has an NNX module has imported NNX. It can fail to import beside a new release of
-    # JAX, and that should not stop users of Linen.
-    nnx: Any = sys.modules.get("flax.nnx")
     if isinstance(module, linen.Module):
         if variables is None or "params" not in variables:
             inputs = "batch_of_observations" if name == "network" else "q, obs"
@@ -127,32 +149,28 @@ def take_apart(
         definition, params = module, variables["params"]
         others = {kind: value for kind, value in variables.items() if kind != "params"}
         collections = {kind: {kind: others[kind]} for kind in names if others.get(kind)}
-    elif nnx is not None and isinstance(module, nnx.Module):
+    elif _nnx.is_module(module):
         if variables is not None:
             raise ValueError(f"{argument} is for Linen: an NNX {name} holds its own. Leave it out.")
-        definition, params, others = with_nnx.split(module)
-        collections = with_nnx.collections(module, names)
-        rngs = rngs and with_nnx.resolve(module, rngs)
+        definition, params, others = _nnx.split(module)
+        collections = _nnx.collections(module, names)
+        rngs = rngs and _nnx.resolve(module, rngs)
     else:
         raise TypeError(f"{name} must be a Flax NNX or Linen module, got {module!r}.")
     if name == "network" and not jax.tree.leaves(params):
         raise ValueError("The network has no parameters to learn. In NNX, make them nnx.Param.")
 
-    changing = {path for tree in collections.values() for path in _paths(tree)}
-    statistics_at = tuple(index for index, path in enumerate(_paths(others)) if path in changing)
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, others))
-    key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for x in leaves)
-    leaves = [jax.random.key_data(x) if is_key(x.dtype) else x for x in leaves]
-    leaves = [_strong(x) if index in statistics_at else x for index, x in enumerate(leaves)]
+    changing = {path for x in collections.values() for path, _ in jax.tree.leaves_with_path(x)}
+    leaves = jax.tree.leaves_with_path(jax.tree.map(jnp.asarray, others))
+    key_dtypes = tuple(x.dtype if is_key(x.dtype) else None for _, x in leaves)
+    statistics_at = tuple(index for index, (path, _) in enumerate(leaves) if path in changing)
     blueprint = Blueprint(
         definition, key_dtypes, rngs, tuple(collections), statistics_at, mutable is None
     )
-    others = jax.tree.unflatten(structure, leaves)
-    return blueprint, Variables(jax.tree.map(_strong, params), others)
-
-
-def _paths(tree: PyTree) -> list[str]:
-    return [jax.tree_util.keystr(path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
+    arrays = [jax.random.key_data(x) if is_key(x.dtype) else x for _, x in leaves]
+    others = jax.tree.unflatten(jax.tree.structure(others), arrays)
+    network = Network(blueprint, jax.tree.map(_strong, params), others)
+    return network.with_statistics(jax.tree.map(_strong, network.statistics()))
 
 
 def _strong(leaf: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The target and the loss of each row of a batch. Nothing here sums over rows."""
+"""The loss of each row of a batch of transitions. Nothing here sums over rows."""
 
 from typing import NamedTuple
 
@@ -6,113 +6,98 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay._base.records import Transition
-from jreplay.dqn._finite import finite_rows, made_finite, only_rows, refilled
-from jreplay.dqn._mixers import mix
-from jreplay.dqn._model import Model, Parts, Statistics
+from jreplay import Batch, Transition
+from jreplay._base.pytree import PyTree
+from jreplay.dqn._finite import only_rows, refilled, screened
+from jreplay.dqn._learner import Learner
+from jreplay.dqn._model import Statistics
 from jreplay.dqn._values import backup, check_transition, outcome_of, wide_enough
-
-
-class Targets(NamedTuple):
-    outcome: jax.Array
-    """What the network should predict: `[B]`, or `[B, atoms]`."""
-    value: jax.Array
-    """`[B]`, the expected return."""
-    finite: jax.Array
-    """`bool[B]`: the row's data and its target are finite."""
-    q_shape: tuple[int, ...]
 
 
 class Rows(NamedTuple):
     """Arrays `[B]`. The numbers are 0 in the rows that are not used."""
 
     used: jax.Array
+    has_wrong_action: jax.Array
+    """The row is valid, but its action is out of range."""
     loss: jax.Array
     priority: jax.Array
     q: jax.Array
     td_error: jax.Array
 
 
-def split_key(key: jax.Array | None, number: int) -> list[jax.Array | None]:
-    """Returns so many keys, or as many Nones."""
-    return [None] * number if key is None else list(jax.random.split(key, number))
+def rows_of(
+    params: PyTree, learner: Learner, batch: Batch, key: jax.Array
+) -> tuple[Rows, Statistics]:
+    """The pass that learns, with these online parameters.
+
+    A row is used if it is valid, and its data, target and loss are finite.
+    """
+    model, data = learner.replace(params=params)._online, batch.data
+    target_key, online_key = jax.random.split(key)
+    network_key, mixer_key = jax.random.split(online_key)
+    target, value, q_shape = _targets(learner, data, target_key)
+    for name in ("weight", "valid"):
+        if (shape := jnp.shape(getattr(batch, name))) != value.shape:
+            raise ValueError(
+                f"batch.{name} must have shape {value.shape}, one for each row of the "
+                f"transitions, got {shape}."
+            )
+    head, valid = model.head, batch.valid & jnp.isfinite(batch.weight)
+    is_finite, obs = screened(data.obs, q_shape, head._shape)
+    is_next_finite, _ = screened(data.next_obs, q_shape, head._shape)
+    # Nothing is read from the observation after a terminal step.
+    used = valid & jnp.isfinite(value) & is_finite & (is_next_finite | (data.discount == 0))
+
+    has_statistics = any(part.statistics() for part in model.parts.values())
+    if has_statistics:
+        obs = refilled(used, obs)
+    output, statistics = model.output(obs, network_key, learns=True)
+    outcome = outcome_of(output, data.action).astype(value.dtype)
+    if model.is_team:
+        # An agent with no legal action, such as a fallen one, adds nothing, here as in the target.
+        outcome = only_rows(~jnp.isneginf(output).all(axis=-1), outcome)
+        used &= jnp.isfinite(outcome).all(axis=1)
+        each = refilled(used, outcome) if has_statistics else only_rows(used, outcome)
+        outcome, of_mixer = model.mix(each, obs, mixer_key, learns=True)
+        statistics |= of_mixer
+
+    q = head._mean(lax.stop_gradient(outcome))
+    td_error = value - q
+    used &= jnp.isfinite(td_error)
+    loss, priority = head._loss(only_rows(used, outcome), only_rows(used, target))
+    # A finite error may still overflow when squared. Its priority would then crowd out all others.
+    used &= jnp.isfinite(loss)
+    outside = (data.action < 0) | (data.action.astype(jnp.int32) >= q_shape[-1])
+    has_wrong_action = valid & outside.reshape(len(valid), -1).any(axis=1)
+    numbers = (only_rows(used, x) for x in (loss, priority, q, td_error))
+    return Rows(used, has_wrong_action, *numbers), statistics
 
 
-def targets_of(
-    model: Model, target: Parts, chooser: Parts | None, data: Transition, key: jax.Array | None
-) -> Targets:
-    """Values each next observation by the `target`, at the action that the `chooser` likes best."""
-    head, (target_key, chooser_key, mixer_key) = model.head, split_key(key, 3)
-    output, _ = model.output(target, data.next_obs, target_key)
+def _targets(
+    learner: Learner, data: Transition, key: jax.Array
+) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
+    """Returns what each row should predict, its expected return, and the shape of action values."""
+    model, (target_key, online_key, mixer_key) = learner._target, jax.random.split(key, 3)
+    output, _ = model.output(data.next_obs, target_key)
+    if output.ndim != len(model.axes):
+        raise model.misshapen(output)
+    head = model.head
     q = head._mean(output)
-    _check_shapes(model, data, output, q)
-    if chooser is not None:
-        q = head._mean(model.output(chooser, data.next_obs, chooser_key)[0])
+    check_transition(data, q, team=model.is_team)
+    if learner._double:
+        q = head._mean(learner._online.output(data.next_obs, online_key)[0])
     dtype = wide_enough(output)
     future = outcome_of(output, jnp.argmax(q, axis=-1)).astype(dtype)
     # The best action is illegal only if all are.
     can_act = ~jnp.isneginf(head._mean(future))
-    if model.mixer is not None:
-        future, _ = mix(model, target, only_rows(can_act, future), data.next_obs, mixer_key)
+    if model.is_team:
+        future, _ = model.mix(only_rows(can_act, future), data.next_obs, mixer_key)
         can_act = can_act.any(axis=1)
 
     reward = data.reward.astype(dtype)
     discount = jnp.where(can_act, data.discount.astype(dtype), 0)
     future = only_rows(discount != 0, future)
+    target = head._target(reward, discount, future)
     value = backup(reward, discount, head._mean(future))
-    finite = jnp.isfinite(value) & finite_rows(data.obs, q.shape, head._shape)
-    # Nothing is read from the observation after a terminal step.
-    finite &= finite_rows(data.next_obs, q.shape, head._shape) | (data.discount == 0)
-    outcome, value = lax.stop_gradient((head._target(reward, discount, future), value))
-    return Targets(outcome, value, finite, q.shape)
-
-
-def _check_shapes(model: Model, data: Transition, output: jax.Array, q: jax.Array) -> None:
-    team = model.mixer is not None
-    if team and q.ndim != 3:
-        raise ValueError(
-            f"With a mixer, the network must return [B, agents, actions], got {output.shape}."
-        )
-    if model.head._shape and q.ndim != 2:
-        raise ValueError(
-            f"With {model.head}, the network must return [B, actions, {output.shape[-1]}], got "
-            f"{output.shape}. Reshape its last layer."
-        )
-    if not team and q.ndim == 3:
-        raise ValueError(
-            f"The action values must have shape [B, actions], got {q.shape}. For an axis of atoms, "
-            "pass head= to dqn.init, and for an axis of agents, mixer=."
-        )
-    check_transition(data, q, team=team)
-
-
-def losses_of(
-    model: Model,
-    online: Parts,
-    data: Transition,
-    targets: Targets,
-    valid: jax.Array,
-    key: jax.Array | None,
-) -> tuple[Rows, Statistics]:
-    """The pass that learns. A row is used if it is valid, and its data and loss are finite."""
-    head, (network_key, mixer_key) = model.head, split_key(key, 2)
-    used, obs = valid & targets.finite, made_finite(data.obs, targets.q_shape, head._shape)
-    if model.has_statistics:
-        obs = refilled(used, obs)
-    output, statistics = model.output(online, obs, network_key, training=True)
-    outcome = outcome_of(output, data.action).astype(targets.value.dtype)
-    if model.mixer is not None:
-        # An agent with no legal action, such as a fallen one, adds nothing, here as in the target.
-        outcome = only_rows(~jnp.isneginf(output).all(axis=-1), outcome)
-        used &= jnp.isfinite(outcome).all(axis=1)
-        each = refilled(used, outcome) if model.has_statistics else only_rows(used, outcome)
-        outcome, mixers = mix(model, online, each, obs, mixer_key, training=True)
-        statistics |= mixers
-
-    q = head._mean(lax.stop_gradient(outcome))
-    td_error = targets.value - q
-    used &= jnp.isfinite(td_error)
-    loss, priority = head._loss(only_rows(used, outcome), only_rows(used, targets.outcome))
-    # A finite error may still overflow when squared. Its priority would then crowd out all others.
-    used &= jnp.isfinite(loss)
-    return Rows(used, *(only_rows(used, x) for x in (loss, priority, q, td_error))), statistics
+    return lax.stop_gradient(target), lax.stop_gradient(value), q.shape

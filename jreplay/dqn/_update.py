@@ -13,13 +13,13 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+import jreplay
+from jreplay import Batch, Buffer, Transition
 from jreplay._base import checks
 from jreplay._base.meshes import split_by_compiler
 from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch, Transition
-from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_buffer, config_of, static_view
+from jreplay._core.buffer import check_buffer, config_of, static_view
 from jreplay._core.sharding import on_shards
 from jreplay.dqn._gradient import Gradient, gradient
 from jreplay.dqn._learner import Learner, Metrics, check_learner
@@ -75,9 +75,9 @@ def update(
     # Under a view of episodes, each stream's newest observation starts no step.
     most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
     batch_size = checks.whole_number("batch_size", batch_size)
+    # Inside the compiled program these are traced, and their range could not be checked.
     overrides = static_view(buffer)._check_overrides(n, gamma)
-    if beta is not None:
-        overrides["beta"] = checks.real_number("beta", beta)
+    overrides["beta"] = None if beta is None else checks.real_number("beta", beta)
     if min_size is None:
         min_size = batch_size
     if not checks.is_traced(min_size):
@@ -96,13 +96,13 @@ def update(
         raise ValueError("transform_args are the arguments of transform. Pass that too.")
     key = checks.random_key("key", key)
     if transform is None:
-        return _update(learner, buffer, key, overrides, min_size, batch_size)
+        return _sample_and_update(learner, buffer, key, min_size, batch_size, overrides)
     # The transform runs between two compiled halves. Inside one, it would keep its first values.
-    batch = _sample(buffer, key, overrides, batch_size)
+    batch = jreplay.sample(buffer, key, batch_size, **overrides)
     data = _checked(transform(batch.data, *jax.tree.map(jnp.array, transform_args)))
     # JAX may read a NumPy array in place and later, by when its owner may have changed it.
     data = jax.block_until_ready(jax.tree.map(_as_argument, data))
-    return _update_from(learner, buffer, key, min_size, batch.replace(data=data))
+    return _update(learner, buffer, key, min_size, batch.replace(data=data))
 
 
 @jax.tree_util.register_static
@@ -138,31 +138,17 @@ def _checked(data: Any) -> Transition:
 
 
 @functools.partial(jax.jit, static_argnames="batch_size")
-def _sample(buffer: Buffer, key: jax.Array, overrides: dict[str, Any], batch_size: int) -> Batch:
-    return verbs.sample(buffer, key, batch_size, **overrides)
-
-
-@functools.partial(jax.jit, static_argnames="batch_size")
-def _update(
-    learner: Learner,
-    buffer: Buffer,
-    key: jax.Array,
-    overrides: dict[str, Any],
-    min_size: jax.Array,
-    batch_size: int,
+def _sample_and_update(
+    learner: Learner, buffer: Buffer, key: jax.Array, min_size: Any, batch_size: int, overrides: Any
 ) -> tuple[Learner, Buffer, Metrics]:
-    batch = verbs.sample(buffer, key, batch_size, **overrides)
-    batch = batch.replace(data=_checked(batch.data))
-    return _update_from(learner, buffer, key, min_size, batch)
+    """Outside `jit`, one program is much cheaper to call than two."""
+    batch = jreplay.sample(buffer, key, batch_size, **overrides)
+    return _update(learner, buffer, key, min_size, batch.replace(data=_checked(batch.data)))
 
 
 @functools.partial(jax.jit, inline=True)
-def _update_from(
-    learner: Learner,
-    buffer: Buffer,
-    key: jax.Array,
-    min_size: jax.Array,
-    batch: Batch,
+def _update(
+    learner: Learner, buffer: Buffer, key: jax.Array, min_size: jax.Array, batch: Batch
 ) -> tuple[Learner, Buffer, Metrics]:
     # Inside the user's `shard_map`, JAX would sum the gradients of a learner that devices share.
     learner, config = mark_varying(learner, like=batch.valid), config_of(buffer)
@@ -170,10 +156,10 @@ def _update_from(
         config, functools.partial(gradient, config.peers), (None, 0, None), (None, 0)
     )
     found, errors = gradients(learner.replace(opt_state=None), _with_settings(batch), key)
-    ready = verbs.size(buffer) >= min_size
+    ready = jreplay.size(buffer) >= min_size
     learner, metrics = _step(learner, found, ready)
     # A `cond` around the write would copy the buffer under `vmap`.
-    return learner, verbs.update(buffer, batch.id, errors, mask=ready), metrics
+    return learner, jreplay.update(buffer, batch.id, errors, mask=ready), metrics
 
 
 def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
@@ -245,12 +231,17 @@ def _step(learner: Learner, found: Gradient, ready: jax.Array) -> tuple[Learner,
             moved = tau * moved + (1 - tau) * target
         return jnp.where(since_move == 0, moved, target)
 
+    model = learner._online.with_statistics(found.statistics)
+    if model.target_statistics:
+        moved = jax.tree.map(move, model.target_statistics, found.statistics)
+        model = model._replace(target_statistics=moved)
+    _, others = model.pack()
     stepped = learner.replace(
         params=params,
         target_params=jax.tree.map(move, learner.target_params, params),
         opt_state=opt_state,
         updates=optax.safe_increment(learner.updates),
-        _others=learner._model.with_statistics(learner._others, found.statistics, move),
+        _others=others,
         _since_move=since_move,
     )
     learned = ready & found.metrics.learned

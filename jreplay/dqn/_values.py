@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jreplay import Transition
 from jreplay._base import checks
-from jreplay._base.records import Transition
 
 
 def epsilon_greedy(key: jax.Array, q: ArrayLike, epsilon: ArrayLike) -> jax.Array:

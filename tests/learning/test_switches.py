@@ -412,3 +412,49 @@ def test_dropout_of_rate_zero_needs_no_decision():
     layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=rngs)
     learner = dqn.init(nnx.Sequential(layer, nnx.Dropout(0.0, rngs=rngs)), FROZEN)
     assert_close(dqn.learn(learner, BATCH, KEY)[1], -OBS[:, 0])
+
+
+def averaging(switch):
+    """An NNX layer that keeps a mean in a type of its own, and the type. It obeys `switch`."""
+
+    class Mean(nnx.Variable):
+        pass
+
+    class Centered(nnx.Module):
+        def __init__(self):
+            self.scale, self.mean = nnx.Param(jnp.ones(())), Mean(jnp.zeros(()))
+            setattr(self, switch, False)
+
+        def __call__(self, x):
+            if getattr(self, switch):
+                nnx.update(self, jax.tree.map(lambda _: x.mean(), nnx.state(self, Mean)))
+            return self.scale[...] * (x - self.mean[...])
+
+    return Centered(), Mean
+
+
+def test_noise_elsewhere_does_not_turn_on_a_named_type_of_statistics():
+    layer, kind = averaging("training")
+    network = nnx.Sequential(layer, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    before = dqn.init(network, FROZEN, mutable=kind)
+    assert_close(values(dqn.q_values(before, OBS, key=KEY)), [0, 4, 12])
+    assert_close(dqn.q_values(dqn.learn(before, BATCH, KEY)[0], OBS), OBS - 4)
+
+
+def test_a_type_of_statistics_behind_a_switch_of_statistics_needs_a_decision():
+    with pytest.raises(ValueError, match="pass mutable=Mean"):
+        dqn.learn(dqn.init(averaging("update_stats")[0], FROZEN), BATCH, KEY)
+
+
+def test_batch_statistics_stay_fixed_when_only_another_collection_is_named():
+    class Counting(linen.Module):
+        @linen.compact
+        def __call__(self, x, train=False):
+            passes = self.variable("counts", "passes", jnp.zeros, ())
+            if train:
+                passes.value += 1
+            return Norm(not train)(x)
+
+    learner, errors, _ = dqn.learn(learner_of(in_linen(Counting()), mutable="counts"), BATCH, KEY)
+    assert_close((errors, dqn.network(learner)["counts"]["passes"]), (-OBS[:, 0], 1))
+    assert_close(dqn.q_values(learner, OBS), OBS)
