@@ -1,11 +1,12 @@
-"""The private names that pickles from earlier releases refer to.
+"""All that is needed only to read what the earlier releases stored.
 
-Such a pickle names the module and class of each object, and its attributes. When one of them moves
-or is renamed, add a line here.
+Their pickles name the module and class of each object, and its attributes. When one of those moves
+or is renamed, add it here. Later pickles name nothing private, but for the attributes of a learner.
 """
 
 import functools
 import importlib
+import pkgutil
 import sys
 import types
 from typing import Any
@@ -15,90 +16,70 @@ import jax.numpy as jnp
 from jreplay._base.pytree import Node, Setting
 from jreplay._core.shard import COUNTERS
 
-_MOVED_MODULES = {
-    "_buffer": "_core.buffer",
-    "_checkpoint": "_saving",
-    "_checkpoint.verbs": "_saving.verbs",
-    "_dropin": "flashbax",
-    "_dropin.adding": "flashbax._adding",
-    "_dropin.makers": "flashbax",
-    "_dropin.mixer": "flashbax",
-    "_dropin.records": "flashbax.buffers.prioritised_trajectory_buffer",
-    "_dropin.state": "flashbax.buffers.prioritised_trajectory_buffer",
-    "_dropin.verbs": "flashbax._earlier",
-    "_in_place": "_debug.in_place",
-    "_io": "_saving",
-    "_io.checkpoint": "_saving",
-    "_io.checkpoint.verbs": "_saving.verbs",
-    "_io.datasets": "_datasets",
-    "_io.datasets.arrays": "_datasets.arrays",
-    "_io.datasets.episodes": "_datasets.minari",
-    "_io.datasets.vault": "_datasets.vault",
-    "_layout": "_core.config",
-    "_learning": "dqn",
-    "_learning.heads": "dqn._heads",
-    "_learning.learner": "dqn._learner",
-    "_learning.networks": "dqn._networks",
-    "_learning.update": "dqn._update",
-    "_learning.values": "dqn._values",
-    "_offline": "_datasets",
-    "_offline.arrays": "_datasets.arrays",
-    "_offline.episodes": "_datasets.minari",
-    "_peers": "_base.peers",
-    "_records": "_base.records",
-    "_ring": "_stores.ring",
-    "_samplers.order": "_kernels.order",
-    "_samplers.tree": "_kernels.heap_tree",
-    "_schema": "_base.schema",
-    "_shard": "_core.shard",
-    "_verbs": "_core.verbs",
+# Modules that had public functions or classes, which are now found under their public names.
+_FORMER_MODULES = """
+    _buffer _checkpoint.verbs _in_place _memory _offline.arrays _offline.episodes _records _verbs
+    _io.checkpoint.verbs _io.datasets.arrays _io.datasets.episodes _io.datasets.vault
+    _learning.heads _learning.learner _learning.update _learning.values _stores.eviction
+    _dropin.makers _dropin.mixer _dropin.records _dropin.state
+""".split()  # noqa: SIM905
+_PUBLIC_MODULES = {
+    "_learning": ["jreplay.dqn"],
+    "_dropin": [
+        "jreplay.flashbax",
+        "jreplay.flashbax.buffers.mixer",
+        "jreplay.flashbax.buffers.prioritised_flat_buffer",
+        "jreplay.flashbax.buffers.prioritised_trajectory_buffer",
+        "jreplay.flashbax.buffers.trajectory_queue",
+    ],
 }
-_MOVED_CLASSES = {
-    "_dropin.records.ExperiencePair": "flashbax.buffers.flat_buffer.ExperiencePair",
-    "_dropin.records.Mixer": "flashbax.buffers.mixer.Mixer",
-    "_dropin.records.PrioritisedTransitionSample": (
-        "flashbax.buffers.prioritised_flat_buffer.PrioritisedTransitionSample"
-    ),
-    "_dropin.records.TrajectoryQueue": "flashbax.buffers.trajectory_queue.TrajectoryQueue",
-    "_dropin.records.TrajectoryQueueSample": (
-        "flashbax.buffers.trajectory_queue.TrajectoryQueueSample"
-    ),
-    "_dropin.records.TransitionSample": "flashbax.buffers.flat_buffer.TransitionSample",
-    "_dropin.state.TrajectoryQueueState": "flashbax.buffers.trajectory_queue.TrajectoryQueueState",
+# Where the private ones are now.
+_MOVED = {
+    "_dropin.adding.AddedAxes": "flashbax._adding.AddedAxes",
+    "_dropin.verbs.BufferVerbs": "flashbax._earlier.BufferVerbs",
     "_dropin.verbs.PrioritisedVerbs": "flashbax._earlier.BufferVerbs",
+    "_dropin.verbs.QueueVerbs": "flashbax._earlier.QueueVerbs",
     "_layout.Layout": "_core.config.Config",
-    "_learning.learner.update": "dqn.update",
-    "_memory.Memory": "_memory.shell.Memory",
+    "_learning.networks.Blueprint": "dqn._Blueprint",
     "_memory._refuse_load": "_saving.earlier._unused",
     "_memory.shell._refuse_load": "_saving.earlier._unused",
+    "_peers.Peers": "_base.peers.Peers",
+    "_ring.Ring": "_stores.ring.Ring",
+    "_samplers.order.Log": "_kernels.order.Log",
+    "_samplers.order.Order": "_kernels.order.Order",
+    "_samplers.order.Run": "_kernels.order.Run",
+    "_samplers.tree.Tree": "_kernels.heap_tree.Tree",
+    "_schema.Field": "_base.schema.Field",
+    "_schema.Schema": "_base.schema.Schema",
+    "_shard.Shard": "_core.shard.Shard",
     "_stores.eviction.Gate": "_stores.eviction.RejectRule",
     "_stores.eviction.Lottery": "_stores.reservoir.ReservoirRule",
-    "_stores.eviction.Reservoir": "_stores.reservoir.Reservoir",
     "_stores.tape.Reach": "_stores.tape.Extent",
-    "_verbs.contents": "_core.contents.contents",
-    "_verbs.resize": "_core.resizing.resize",
 }
 _RENAMED_FIELDS = {"Buffer": {"_layout": "_config"}, "Tape": {"reach": "extent"}}
 _set_state = Node.__setstate__
 
 
 def register_old_names() -> None:
-    """Lets `pickle` find every module and class under the name that a release gave it."""
-    for old in _MOVED_MODULES:
-        sys.modules[f"jreplay.{old}"] = types.ModuleType(f"jreplay.{old}")
-    for old in {*_MOVED_MODULES, *(name.rpartition(".")[0] for name in _MOVED_CLASSES)}:
-        vars(_module(old))["__getattr__"] = functools.partial(_find, old)
+    """Lets `pickle` find every function and class under the name that a release gave it."""
+    for old in {*_FORMER_MODULES, *(name.rpartition(".")[0] for name in _MOVED)}:
+        name = "jreplay"
+        for part in old.split("."):  # An import that begins before `jreplay` is loaded needs each.
+            name += f".{part}"
+            sys.modules.setdefault(name, types.ModuleType(name))
+        vars(sys.modules[name])["__getattr__"] = functools.partial(_find, old)
     Node.__setstate__ = _set_attributes  # type: ignore[method-assign, assignment]
 
 
-def _find(module: str, name: str) -> Any:
+def _find(old: str, name: str) -> Any:
     """Imports only when asked, since `import jreplay` must not load the learner's libraries."""
-    if moved := _MOVED_CLASSES.get(f"{module}.{name}"):
-        module, _, name = moved.rpartition(".")
-        return getattr(_module(module), name)
-    if module in _MOVED_MODULES and not name.startswith("__"):
-        return getattr(_module(_MOVED_MODULES[module]), name)
-    raise AttributeError(f"module 'jreplay.{module}' has no attribute {name!r}")
+    if moved := _MOVED.get(f"{old}.{name}"):
+        return pkgutil.resolve_name(f"jreplay.{moved}")
+    if not name.startswith("_"):  # Tools such as `inspect` ask every module for its `__file__`.
+        for public in _PUBLIC_MODULES.get(old.split(".")[0], ["jreplay"]):
+            if name in (module := importlib.import_module(public)).__all__:
+                return getattr(module, name)
+    raise AttributeError(f"module 'jreplay.{old}' has no attribute {name!r}")
 
 
 def _set_attributes(node: Node, state: dict[str, Any]) -> None:
@@ -125,7 +106,3 @@ def current_dtype(dtype: Any) -> Any:
 
 def _unused() -> None:
     """Stands in for a function that a pickle holds, and that nothing calls any more."""
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"jreplay.{name}")

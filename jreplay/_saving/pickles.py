@@ -25,14 +25,17 @@ _PROTOCOL = 2
 """From this protocol on, Python reduces an object to the arguments of `__new__` and a state."""
 
 
-def register(module_name: str) -> None:
-    """Makes `pickle` refer to the classes that a public module exports by their names there."""
+def register(module_name: str, *private: str) -> None:
+    """Makes `pickle` refer to the classes that a public module exports by their names there.
+
+    `private` names other classes that their objects hold. The module must keep those names too.
+    """
     module = importlib.import_module(module_name)
-    for name in module.__all__:
+    for name in (*module.__all__, *private):
         kind = getattr(module, name)
         if isinstance(kind, type) and not issubclass(kind, Exception):
             reduce = _reduce_buffer if kind is Buffer else _reduce
-            copyreg.pickle(kind, functools.partial(reduce, f"{module_name}.{name}"))
+            copyreg.pickle(kind, functools.partial(reduce, f"{module_name}:{name}"))
 
 
 def _unpickle(name: str, *arguments: Any) -> Any:

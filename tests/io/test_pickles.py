@@ -14,6 +14,7 @@ import pytest
 
 import jreplay
 from jreplay._kernels import platforms
+from tests.data.release_3a78382 import recipes
 from tests.helpers.devices import cpus, over
 from tests.helpers.pytrees import assert_same, pointers, types
 from tests.helpers.setups import KEY, SETUPS, constant_steps
@@ -43,15 +44,14 @@ class MyQueue(jreplay.Reject):
 
 class PublicOnly(pickle.Unpickler):
     def find_class(self, module, name):
-        assert not module.startswith("jreplay") or (module, name) == ("jreplay", "_unpickle")
+        is_private = module.startswith("jreplay") and "._" in f"{module}.{name}"
+        assert not is_private or (module, name) == ("jreplay", "_unpickle")
         return super().find_class(module, name)
 
 
 def reopened(value):
-    """Pickles and opens a value, and sees that no module or private name of jreplay is named."""
-    data = pickle.dumps(value)
-    assert b"jreplay._" not in data
-    return PublicOnly(io.BytesIO(data)).load()
+    """Pickles and opens a value, and sees that it names no private module of jreplay."""
+    return PublicOnly(io.BytesIO(pickle.dumps(value))).load()
 
 
 def numbers(**options):
@@ -198,6 +198,27 @@ def test_settings_records_and_limits():
     assert jax.tree.structure(reopened(values)) == jax.tree.structure(values)
     limit = jreplay.RateLimit(2, min_size=3)
     assert reopened(limit) == limit
+
+
+def test_a_memory():
+    memory = jreplay.Memory(4, sampler=jreplay.Prioritized())
+    memory.extend(np.arange(3), priority=np.arange(3))
+    data = pickle.dumps(memory)
+    assert b"jreplay:Memory" in data and b"jreplay._core" not in data
+    assert_same(pickle.loads(data).sample(8), memory.sample(8))
+
+
+@pytest.mark.parametrize("name", recipes.LEARNERS)
+def test_a_learner(name):
+    learner = recipes.learner(name)
+    assert_same(reopened(learner), learner)
+
+
+def test_the_states_and_samples_of_the_drop_in():
+    for functions in recipes.drop_ins().values():
+        state = functions.init(0)
+        values = state, functions.sample(state, KEY) if hasattr(functions, "set_priorities") else ()
+        assert_same(reopened(values), values)
 
 
 def test_a_copy_shares_the_arrays_and_a_deep_copy_has_its_own():
