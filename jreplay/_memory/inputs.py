@@ -37,6 +37,11 @@ def to_host(array: Any) -> Any:
     return jax.device_get(array) if _CONFIG.jax_transfer_guard_device_to_host else np.asarray(array)
 
 
+def host_copy(tree: PyTree) -> PyTree:
+    """Returns NumPy arrays that outlive the donation of these."""
+    return jax.tree.map(lambda leaf: to_host(leaf).copy(), tree)
+
+
 def read_on_host(name: str, value: Any) -> Any:
     """`as_array`, and then `to_host`."""
     return to_host(as_array(name, value))

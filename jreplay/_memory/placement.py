@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jreplay._base import checks
 from jreplay._core import verbs
@@ -36,19 +37,6 @@ def default() -> Any:
 def default_device(device: Any) -> Any:
     """Returns a context in which new arrays go to the device, if there is one."""
     return contextlib.nullcontext() if device is None else jax.default_device(device)
-
-
-def name_of(device: Any) -> tuple[str, int] | None:
-    """A device cannot be pickled, but this can."""
-    return device and (device.platform, device.id)
-
-
-def device_named(name: tuple[str, int] | None) -> Any:
-    """The inverse of `name_of`. On a machine with fewer devices it takes the platform's first."""
-    if name is None:
-        return None
-    devices = jax.local_devices(backend=name[0])
-    return next((device for device in devices if device.id == name[1]), devices[0])
 
 
 def _fits(nbytes: int, devices: Collection[Any]) -> bool:
@@ -103,11 +91,8 @@ def copied(buffer: Buffer, device: Any) -> Buffer:
     return jax.block_until_ready(jax.tree.map(jnp.copy, moved(buffer, device)))
 
 
-def outline(buffer: Buffer) -> Buffer:
-    """Returns the buffer with only the shapes of its arrays, and their sharding if it has one."""
-
-    def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        sharding = None if config_of(buffer).mesh is None else leaf.sharding
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    return jax.tree.map(outline, buffer)
+def sharding_of(buffer: Any) -> NamedSharding | None:
+    """Returns the `sharding` that a buffer was made with. Anything else has none."""
+    if not isinstance(buffer, Buffer) or (config := config_of(buffer)).mesh is None:
+        return None
+    return NamedSharding(config.mesh, PartitionSpec(config.peers.axes))

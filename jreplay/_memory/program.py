@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jreplay._core.buffer import Buffer, config_of
+from jreplay._core.buffer import Buffer
 from jreplay._kernels import finished
-from jreplay._memory import record
 from jreplay._memory.calls import Call, Verb
 from jreplay._memory.placement import check_room
 
-Plan = tuple[tuple[Verb, tuple[Any, ...]], ...]
-"""The verb and the static arguments of each call. Only the last may have a result."""
+Plan = tuple[Verb, ...]
+"""Only the last call may have a result."""
 
 _LARGE = 2**24
 
@@ -27,37 +25,37 @@ class Program:
 
     def __init__(self, structure: Any, plan: Plan) -> None:
         self._structure, self._plan = structure, plan
-        donates = any(verb.donates for verb, _ in plan)
-        self._jitted = jax.jit(self._traced, donate_argnums=0 if donates else ())
+        self._changes = sum(verb.changes for verb in plan)
+        self._jitted = jax.jit(self._traced, donate_argnums=0 if self._changes else ())
         self._scratch: int | None = None
         self.new_bytes = 0
         """What it returns beyond the donated arrays, on each device. Known after one call."""
 
-    def _traced(self, leaves: list[Any], words: jax.Array, arrays: list[Any]) -> tuple[Any, Any]:
-        buffer: Buffer = self._structure.unflatten(leaves)
-        reader, result = record.Reader(words), None
-        changes = sum(verb.changes for verb, _ in self._plan)
-        for turn, ((verb, static), own) in enumerate(zip(self._plan, arrays, strict=True), 1):
-            function = verb.bind(config_of(buffer), reader, *static, *own)
+    def _traced(self, leaves: list[Any], arguments: list[Any]) -> tuple[Any, Any]:
+        buffer, result = self._structure.unflatten(leaves), None
+        for turn, (verb, args) in enumerate(zip(self._plan, arguments, strict=True), 1):
+            returned = verb.function(buffer, *args, **dict(verb.options))
             if not verb.changes:
-                result = function(buffer)
-            elif verb.has_result:
-                buffer, result = function(buffer)
+                result = returned
+            elif isinstance(returned, Buffer):
+                buffer = finished(returned) if turn < self._changes else returned
             else:
-                buffer = finished(function(buffer)) if turn < changes else function(buffer)
-        state = jax.tree.leaves(buffer) if verb.keeps_structure else buffer
-        return state if changes else None, result
+                buffer, result = returned
+        if not self._changes:
+            return None, result
+        leaves, structure = jax.tree.flatten(buffer)
+        return leaves if structure == self._structure else buffer, result
 
-    def __call__(self, leaves: list[Any], calls: Sequence[Call], word: np.dtype) -> Any:
+    def __call__(self, leaves: list[Any], calls: Sequence[Call]) -> Any:
         """Returns the new leaves, or a buffer of a new structure, or None; and the result."""
-        words = record.joined([piece for call in calls for piece in call.pieces], word)
-        args = leaves, words, [call.arrays for call in calls]
+        arguments = [call.args for call in calls]
         if self._scratch is None:
-            sizes: Any = self._jitted.lower(*args).compile().memory_analysis()
+            sizes: Any = self._jitted.lower(leaves, arguments).compile().memory_analysis()
             self.new_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-            self._scratch = sizes.temp_size_in_bytes + words.nbytes
+            transferred = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
+            self._scratch = sizes.temp_size_in_bytes + transferred
         check_room(self._scratch + self.new_bytes, leaves[0].sharding.addressable_devices)
-        returned = self._jitted(*args)
+        returned = self._jitted(leaves, arguments)
         # Waiting brings a failure to light before the caller has let go of the old arrays.
         return jax.block_until_ready(returned) if self.new_bytes > _LARGE else returned
 

@@ -1,17 +1,14 @@
-"""`Memory`'s public methods: options, locking and devices. `State` does the work."""
+"""`Memory`'s public methods. Each passes the `Gate`, and then lets `State` do the work."""
 
 import contextlib
 import copy
 import functools
-import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
@@ -21,39 +18,30 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries, Stats
 from jreplay._base.schema import LeadingAxes, Shape, check_mask
 from jreplay._base.signals import Deferred
-from jreplay._core import mixing, verbs
-from jreplay._core.buffer import (
-    Buffer,
-    check_buffer,
-    check_sampler,
-    check_view,
-    check_when_full,
-    config_of,
-    from_state,
-    init,
-    state_of,
-)
-from jreplay._core.config import check_capacity, check_streams
+from jreplay._core import access, verbs
+from jreplay._core.buffer import Buffer, check_buffer, check_sampler
+from jreplay._core.config import check_streams
+from jreplay._core.mixing import check_several
 from jreplay._debug.plot import plot
-from jreplay._memory import placement, processes
-from jreplay._memory.inputs import check_untraced, example_from, read_on_host, to_host
-from jreplay._memory.limiter import ClosedError, Limiter, RateLimit, check_limit, check_timeout
-from jreplay._memory.offload import Offload
-from jreplay._memory.offloaded_state import OffloadedState, state_from
+from jreplay._memory import copying, mixing, placement
+from jreplay._memory.calls import change
+from jreplay._memory.codec import Codec
+from jreplay._memory.gate import Gate, refuse_sending
+from jreplay._memory.inputs import check_untraced, example_from, host_copy, read_on_host
+from jreplay._memory.keys import Keys
+from jreplay._memory.limiter import RateLimit, check_limit
+from jreplay._memory.options import Options
 from jreplay._memory.state import State
-from jreplay._memory.storage import Directory, Storage, check_storage
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import Overwrite, WhenFull
-from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FIRST_CAPACITY = 1024
 _NOTHING = contextlib.nullcontext()
 
 
@@ -100,12 +88,6 @@ class Memory:
         (10, (32, 4))
     """
 
-    # A pickle has these only if they were set.
-    _storage: Storage | None = None
-    _limiter: Limiter | None = None
-    _is_closed = False
-    _is_seeded = True
-
     def __init__(
         self,
         capacity: int | float | None,
@@ -122,27 +104,32 @@ class Memory:
         compress: bool = False,
         samples_per_insert: float | RateLimit | None = None,
     ) -> None:
-        if device is not None and sharding is not None:
-            raise ValueError("device and sharding both say where the storage goes. Pass one.")
-        when_full = check_when_full(when_full)
-        self._options: dict[str, Any] = {
-            "streams": check_streams(streams),
-            "view": check_view(view),
-            "sampler": check_sampler(sampler, type(when_full).__name__),
-            "when_full": jax.tree.map(jnp.copy, when_full),
-            "sharding": sharding,
-        }
-        self._device = placement.check_device(device)
-        self._seed(seed, is_sharded=sharding is not None)
-        self._lock = threading.RLock()  # A signal handler may call while its thread holds this.
-        processes.keep_here(self)
+        self._gate = Gate(check_limit(samples_per_insert))
+        self._keys = Keys(seed, is_sharded=sharding is not None)
+        self._options = Options(
+            capacity, streams, view, sampler, when_full, sharding, device, directory, compress
+        )
         self._state: State | None = None
-        self._capacity = self._check_capacity(capacity, self._options["streams"])
+        self._guard()
+        if example is not None:
+            with self._filling():
+                self._state = self._options.new_state(example)
+
+    def _guard(self) -> None:
+        """Refuses two calls that would seem to work on this memory, and work on another."""
+        refuse_sending(type(self))
         self.load = _refuse_load  # type: ignore[method-assign]
-        self._set_limit(check_limit(samples_per_insert))
-        with _claimed(directory, compress, is_sharded=sharding is not None) as self._storage:
-            if example is not None:
-                self._state = self._new_state(example)
+
+    @contextlib.contextmanager
+    def _filling(self) -> Iterator[None]:
+        """Surrounds the making of a new memory's state. If that fails, its directory is freed."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+        with self._gate.lock:
+            self._gate.restart(self._existing("A new memory").stored())
 
     @classmethod
     def from_buffer(
@@ -157,59 +144,35 @@ class Memory:
     ) -> Self:
         """Returns a memory that holds a copy of the buffer. The options are those of `Memory`."""
         check_untraced(buffer)
-        memory, limit = cls._fit_for(buffer, seed, device), check_limit(samples_per_insert)
-        with _claimed(directory, compress, is_sharded=_is_sharded(buffer)) as memory._storage:
-            memory._state = state_from(buffer, memory._device, memory._storage)
-        memory._set_limit(limit)
+        check_buffer(buffer)
+        memory = cls(
+            None,
+            seed=seed,
+            device=device,
+            sharding=placement.sharding_of(buffer),
+            directory=directory,
+            compress=compress,
+            samples_per_insert=samples_per_insert,
+        )
+        with memory._filling():
+            memory._state = memory._options.state_holding(buffer)
         return memory
 
     @property
     def capacity(self) -> int | None:
-        return self._capacity
+        return self._options.capacity
 
     @property
     def streams(self) -> Shape:
-        return self._options["streams"]
+        return self._options.streams
 
     @property
     def view(self) -> View:
-        return self._setting("view")
+        return host_copy(self._options.view)
 
     @property
     def sampler(self) -> Sampler:
-        return self._setting("sampler")
-
-    def _setting(self, name: str) -> Any:
-        """Returns a copy, because the next write donates the buffer's own arrays."""
-        with self._alone():
-            state = self._state
-            setting = getattr(state.stage.buffer(), name) if state else self._options[name]
-            return jax.tree.map(lambda x: to_host(x).copy(), setting)
-
-    def _seed(self, seed: Any, *, is_sharded: bool) -> None:
-        self._is_seeded = seed is not None
-        if self._is_seeded:
-            self._key = checks.whole_number("seed", seed, least=0, most=2**32 - 1)
-        else:
-            self._key = processes.next_key(is_sharded=is_sharded)
-
-    def _set_limit(self, limit: RateLimit | None) -> None:
-        if limit is not None:
-            self._limiter = Limiter(limit, self._lock)
-            with self._lock:
-                self._limiter.restart(
-                    int(self._state.stage.tally.used().sum()) if self._state else 0
-                )
-
-    @classmethod
-    def _fit_for(cls, buffer: Buffer, seed: int | None, device: Any) -> Self:
-        config = check_buffer(buffer)
-        if device is not None and config.mesh is not None:
-            raise ValueError("device cannot be used with a sharded buffer. Leave it out.")
-        memory = cls(None, seed=0, device=device, streams=config.streams)
-        memory._seed(seed, is_sharded=config.mesh is not None)
-        memory._capacity = config.capacity
-        return memory
+        return host_copy(self._options.sampler)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, as `jreplay.save` does, with the key and whether the memory grows.
@@ -218,10 +181,10 @@ class Memory:
         """
         if versions.is_transforming():
             # A signal handler has interrupted JAX's tracing, of which a new thread knows nothing.
-            with self._lock, Deferred(), ThreadPoolExecutor(1) as pool:
+            with self._gate.lock, Deferred(), ThreadPoolExecutor(1) as pool:
                 pool.submit(self._save, path).result()
         else:
-            with self._lock, Deferred(interruptible=True):
+            with self._gate.lock, Deferred(interruptible=True):
                 self._save(path)
 
     def _save(self, path: str | os.PathLike[str]) -> None:
@@ -229,8 +192,8 @@ class Memory:
         with versions.without_mesh(), stage.own_settings():
             with Deferred():
                 buffer = stage.buffer()
-            facts = {"key": list(divmod(self._key, 2**32)), "grows": self._capacity is None}
-            checkpoint.write(path, buffer, facts, state.offload)
+            facts = {"key": self._keys.words, "grows": self.capacity is None}
+            checkpoint.write(path, buffer, facts, state.codec)
 
     @classmethod
     def load(
@@ -264,27 +227,34 @@ class Memory:
             >>> print(resumed.sample(1).data == memory.sample(1).data)
             [ True]
         """
-        device, limit = placement.check_device(device), check_limit(samples_per_insert)
         if isinstance(like, Memory):
-            with like._alone():  # Another thread's next write would delete the arrays themselves.
-                device, state = device or like._device, like._existing("like")
-                like = from_state(state.config, state_of(placement.outline(state.stage.buffer())))
-        with _claimed(directory, compress, is_sharded=_is_sharded(like)) as storage:
-            offload_for = functools.partial(Offload, storage=storage) if storage else None
-            with placement.default_device(device):
-                buffer, facts, offload = checkpoint.read(path, like, True, offload_for)
-            memory = cls._fit_for(buffer, None, device)
-            memory._state, memory._storage = memory._state_for(buffer, offload), storage
-        memory._set_limit(limit)
+            with like._gate.alone():  # Another thread's next write would delete the arrays.
+                device, like = device or like._options.device, like._existing("like").outline()
+        memory = cls(
+            None,
+            device=device,
+            sharding=placement.sharding_of(like),
+            directory=directory,
+            compress=compress,
+            samples_per_insert=samples_per_insert,
+        )
+        options = memory._options
+        codec_for = functools.partial(Codec, storage=options.storage) if options.storage else None
+        with memory._filling():
+            with placement.default_device(options.device):
+                buffer, facts, codec = checkpoint.read(path, like, True, codec_for)
+            check_buffer(buffer)
+            memory._state = options.state_owning(buffer, codec)
         if facts is not None:
-            memory._key = _as_number(facts["key"])
-            memory._capacity = None if facts["grows"] else memory._capacity
+            memory._keys.words = facts["key"]
+            options.capacity = None if facts["grows"] else options.capacity
         return memory
 
     def to_buffer(self) -> Buffer:
         """Returns a copy of the buffer, on the default device, for use with the pure functions."""
-        with self._alone():
-            return placement.copied(self._deliver(self._existing("to_buffer").whole_buffer()), None)
+        with self._gate.alone():
+            device = self._options.device and placement.default()
+            return self._existing("to_buffer").copy_of_buffer(device)
 
     def add(
         self,
@@ -312,6 +282,23 @@ class Memory:
         """Stores leaves `[T, *streams, ...]`, as `jreplay.extend` does."""
         self._write(items, mask, priority, timeout, timed=True)
 
+    def _write(
+        self, items: PyTree, mask: Any, priority: Any, timeout: float | None, *, timed: bool
+    ) -> None:
+        check_untraced(items, mask, priority)
+        gate, options = self._gate, self._options
+        with gate.lock:
+            gate.wait("add", timeout, self._is_empty)
+            state = self._state or options.new_state(example_from(items, options.streams, timed))
+            grows = options.capacity is None
+            # No interruption may come between a write and its count.
+            with Deferred() if gate.limit else _NOTHING:
+                count = state.write(items, mask, priority, timed=timed, grows=grows)
+                self._state = None if gate.is_closed else state  # A signal handler may close it.
+                if gate.limit:
+                    gate.count(added=count)
+            state.review(count)
+
     def sample(
         self,
         batch_size: int | tuple[int, int],
@@ -326,27 +313,23 @@ class Memory:
         If `len(self)` is 0 it raises, or under `samples_per_insert` it waits.
         """
         check_untraced(beta, n, gamma)
-        with self._lock:
-            self._wait("sample", timeout)
+        with self._gate.lock:
+            self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():
-                batch = self._draw(batch_size, beta, n, gamma)
-                if self._limiter:
-                    self._limiter.count(drawn=batch.valid.size)
+                batch = self._draw(self._keys.next(), batch_size, beta, n, gamma)
+                self._keys.advance()
+                if self._gate.limit:
+                    self._gate.count(drawn=batch.valid.size)
                 return batch
 
     def _draw(
-        self, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None, *, place: int = 0
+        self, key: np.ndarray, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None
     ) -> Batch:
-        """Memories with one key draw apart in different `place`s of a mixed batch."""
         if (state := self._state) is not None:
-            shape, beta, overrides = verbs.check_sample(
-                state.stage.config, state.view, batch_size, beta, n, gamma
-            )
+            args = verbs.check_sample(state.stage.config, state.view, batch_size, beta, n, gamma)
             if not state.stage.tally.is_empty():
-                key = _next(self._key)
-                batch, self._key = state.draw(shape, key ^ place << 16, beta, overrides), key
-                return self._deliver(batch)
-        self._check_open()  # A signal handler may have closed it.
+                return state.draw(key, *args)
+        self._gate.check_open()  # A signal handler may have closed it.
         raise ValueError(
             "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
             "counts once its window is complete or its episode has ended."
@@ -355,7 +338,7 @@ class Memory:
     def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
         check_untraced(id, priority, mask)
-        with self._lock:
+        with self._gate.lock:
             self._existing("update").update(id, priority, mask)
 
     @staticmethod
@@ -380,34 +363,7 @@ class Memory:
             [1 2 1 2]
         """
         check_untraced(beta)
-        limiters = [memory._limiter for memory in _check_memories(memories)]
-        if timeout is not None:
-            check_timeout(timeout, next(filter(None, limiters), None))
-        # A wait must hold no other memory's lock. Sizes that are wrong are refused below.
-        for memory, size in zip(memories, np.ravel(sizes), strict=False):
-            if memory._limiter and size:
-                with memory._lock:
-                    memory._wait("sample", timeout)
-        with _all_alone(memories):
-            # A memory without an example gives no rows, so any other can stand in for it.
-            known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
-            states = [memory._state or known for memory in memories]
-            configs, views = [x.stage.config for x in states], [x.view for x in states]
-            sizes, keys = mixing.check_sizes(sizes, configs, views), [x._key for x in memories]
-            try:
-                drawn = {
-                    i: memories[i]._draw(n, beta, place=i)
-                    for i, n in mixing.batch_sizes(sizes, batches)
-                }
-                batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
-            except Exception:
-                for memory, key in zip(memories, keys, strict=True):
-                    memory._key = key
-                raise
-            for i, part in drawn.items():
-                if limiter := limiters[i]:
-                    limiter.count(drawn=part.valid.size)
-            return batch
+        return mixing.sample(_check_memories(memories), sizes, beta, batches, timeout)
 
     @staticmethod
     def update_mixed(
@@ -419,71 +375,60 @@ class Memory:
     ) -> None:
         """Gives each memory its own rows of a mixed batch, as `jreplay.update_mixed` does."""
         check_untraced(id, priority, mask)
-        with _all_alone(memories):
-            ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(memories))
-            updates = [
-                (memory._existing("update_mixed"), own)
-                for memory, own in zip(memories, ids, strict=True)
-                if memory._state or own.any()
-            ]
-            for state, own in updates:
-                state.update(own, priority, mask)
+        mixing.update(_check_memories(memories), id, priority, mask)
 
     def entries(self, id: ArrayLike | None = None) -> Entries:
         """Returns what `jreplay.entries` does."""
         check_untraced(id)
-        with self._alone():
-            return self._deliver(self._existing("entries").entries(id))
+        return self._ask(access.entries, None if id is None else verbs.check_id(id))
 
     def read(self, id: ArrayLike) -> Batch:
         """Returns the rows with these ids, as `jreplay.read` does."""
         check_untraced(id)
-        with self._alone():
-            state = self._existing("read")
-            key = _next(self._key) if state.view._reads_at_random else self._key
-            batch, self._key = state.read(id, key), key
-            return self._deliver(batch)
+        with self._gate.alone():
+            batch = self._existing("read").read(verbs.check_id(id), self._keys.next())
+            if self._options.view._reads_at_random:
+                self._keys.advance()
+            return batch
 
     def rewrite(self, id: ArrayLike, values: PyTree, *, mask: ArrayLike | None = None) -> None:
         """Replaces stored fields, as `jreplay.rewrite` does."""
         check_untraced(id, values, mask)
-        with self._alone():
+        with self._gate.alone():
             self._existing("rewrite").rewrite(id, values, mask)
 
     def plot(self) -> "Figure":
         """Returns what `jreplay.plot` does."""
-        with self._alone():
+        with self._gate.alone():
             return plot(self._existing("plot").stage.buffer())
 
     def pop(self, count: int) -> Batch:
         """Removes and returns each stream's oldest items, as `jreplay.pop` does."""
         check_untraced()
-        with self._alone():
-            return self._deliver(self._existing("pop").pop(count))
+        with self._gate.alone():
+            return self._existing("pop").pop(count)
 
     def clear(self) -> None:
         """Empties the memory, as `jreplay.clear` does."""
         check_untraced()
-        with self._alone():
+        with self._gate.alone():
             if self._state is not None:
                 self._state.clear()
-            if self._limiter:
-                self._limiter.restart(0)
+            self._gate.restart(0)
 
     def close(self) -> None:
         """Frees the data and empties `directory`. Waits, and all later calls, raise `ClosedError`.
 
         Leaving a `with memory:` block does the same. To keep the data, call `save` first.
         """
-        with self._lock, Deferred():
-            self._is_closed, self._state = True, None
-            if self._limiter:
-                self._limiter.wake()
-            if self._storage:
-                self._storage.close()
+        with self._gate.lock, Deferred():
+            self._gate.close()
+            self._state = None
+            if self._options.storage:
+                self._options.storage.close()
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self._gate.check_open()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -492,102 +437,43 @@ class Memory:
     def truncate(self, *, mask: ArrayLike | None = None) -> None:
         """Ends open episodes, as `jreplay.truncate` does."""
         check_untraced(mask)
-        streams = self._options["streams"]
-        flags = check_mask(mask, LeadingAxes(streams, timed=False), read_on_host)
-        with self._alone():
+        with self._gate.alone():
+            flags = check_mask(mask, LeadingAxes(self.streams, timed=False), read_on_host)
             if self._state is not None:
-                self._state.truncate(np.ones(streams, bool) if flags is None else flags)
+                self._state.truncate(np.ones(self.streams, bool) if flags is None else flags)
 
     def resize(
         self, capacity: int | float | None, *, streams: int | tuple[int, ...] | None = None
     ) -> None:
         """Does what `jreplay.resize` does. A capacity of None lets the memory grow from now on."""
         check_untraced()
-        with self._alone():
-            shape = self._options["streams"] if streams is None else check_streams(streams)
-            capacity = self._check_capacity(capacity, shape)
+        with self._gate.alone():
+            shape = self.streams if streams is None else check_streams(streams)
+            capacity = self._options.check_capacity(capacity, shape)
             if self._state is not None and streams is not None:
                 self._state = self._state.restreamed(capacity, shape)
             elif self._state is not None and capacity is not None:
                 self._state.resize(capacity)
-            self._capacity, self._options["streams"] = capacity, shape
+            self._options.capacity, self._options.streams = capacity, shape
 
     def set_sampler(self, sampler: Sampler) -> None:
         """Draws by another law from now on, as after `jreplay.with_sampler`."""
         check_untraced(sampler)
-        with self._alone():
-            sampler = check_sampler(sampler, self._when_full())
+        with self._gate.alone():
+            sampler = check_sampler(sampler, self._options.rule)
             if self._state is not None:
-                self._state.set_sampler(sampler)
-            self._options["sampler"] = sampler
-
-    def __copy__(self) -> Self:
-        return self._revived(self._snapshot())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The buffer is a copy already, and it and the options may name devices."""
-        state = self._snapshot()
-        own = {name: state.pop(name) for name in ("_buffer", "_options")}
-        return self._revived(copy.deepcopy(state, memo) | own)
-
-    def _revived(self, state: dict[str, Any]) -> Self:
-        memory = type(self).__new__(type(self))
-        memory.__setstate__(state)
-        return memory
-
-    def __getstate__(self) -> dict[str, Any]:
-        mesh = self._state.stage.config.mesh if self._state else self._options["sharding"]
-        if mesh is not None:
-            raise TypeError("A sharded Memory cannot be pickled, as its devices cannot. Use save.")
-        return self._snapshot()
-
-    def _snapshot(self) -> dict[str, Any]:
-        """Release 0.1 pickled these names. The arrays are copies, since every write donates."""
-        if isinstance(self._storage, Directory):
-            raise TypeError(
-                "A Memory with a directory cannot be copied or pickled, as two cannot share the "
-                "folder. Use save, and load with another directory."
-            )
-        with self._alone():
-            buffer = self._state and placement.copied(self._state.whole_buffer(), self._device)
-            live = ("_lock", "_state", "_storage", "_limiter")
-            state = {name: x for name, x in vars(self).items() if name not in live}
-            if self._storage:
-                state["_compress"] = True
-            if self._limiter:
-                state["_limit"] = self._limiter.limit
-            return state | {
-                "_options": dict(self._options),
-                "_device": placement.name_of(self._device),
-                "_key": divmod(self._key, 2**32),
-                "_buffer": buffer,
-            }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        buffer, device = state.pop("_buffer"), placement.device_named(state["_device"])
-        compress, limit = state.pop("_compress", False), state.pop("_limit", None)
-        vars(self).update(state, _device=device, _key=_as_number(state["_key"]))
-        self._lock = threading.RLock()
-        processes.keep_here(self)
-        self._storage = check_storage(None, compress, is_sharded=False)
-        if self._storage:
-            self._state = buffer and state_from(buffer, device, self._storage)
-        else:
-            self._state = buffer and self._state_for(buffer, None)
-        if not self._is_seeded and not (self._state and self._state.stage.tally.used().any()):
-            # It is a template, as for one memory for each agent.
-            self._seed(None, is_sharded=self._options["sharding"] is not None)
-        self._set_limit(limit)
+                self._state.stage.run(change(verbs.with_sampler, sampler))
+            self._options.sampler = sampler
 
     def __len__(self) -> int:
-        with self._lock, Deferred():
-            self._check_open()
+        with self._gate.lock, Deferred():
+            self._gate.check_open()
             return 0 if self._state is None else self._state.stage.tally.size()
 
     def is_full(self) -> bool:
         """Whether every stream has filled its share. A memory that grows never has."""
-        with self._alone():
-            if self._state is None or self._capacity is None:
+        with self._gate.alone():
+            if self._state is None or self.capacity is None:
                 return False
             return bool(self._state.stage.tally.used().min() == self._state.stage.config.slots)
 
@@ -601,103 +487,51 @@ class Memory:
 
     def contents(self) -> PyTree:
         """Returns what `jreplay.contents` does."""
-        with self._alone():
+        with self._gate.alone():
             return self._existing("contents").contents()
 
     def __repr__(self) -> str:
-        if self._is_closed:
+        if self._gate.is_closed:
             return "Memory(closed)"
-        with self._alone():
+        with self._gate.alone():
             if self._state is None:
-                return f"Memory(size=0, capacity={self._capacity}, no example yet)"
-            growing = ", growing" if self._capacity is None else ""
+                return f"Memory(size=0, capacity={self.capacity}, no example yet)"
+            growing = ", growing" if self.capacity is None else ""
             return f"Memory({self._state.describe()}{growing})"
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Keeps out other threads, signal handlers, and any `jit` that is tracing the caller."""
-        is_traced = versions.is_transforming()
-        untraced = jax.core.eval_context() if is_traced else contextlib.nullcontext()
-        with self._lock, Deferred(), untraced:
-            self._check_open()
-            yield
+    def __copy__(self) -> Self:
+        return self._revived(copying.snapshot(self))
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise ClosedError("The memory is closed, and its data is gone. Make or load another.")
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The buffer is a copy already, and it and the options may name devices."""
+        snapshot = copying.snapshot(self)
+        own = {name: snapshot.pop(name) for name in ("_buffer", "_options")}
+        return self._revived(copy.deepcopy(snapshot, memo) | own)
 
-    def _wait(self, method: str, timeout: float | None) -> None:
-        """Returns when the rate limit, if there is one, lets this call go on."""
-        self._check_open()
-        if timeout is not None:
-            check_timeout(timeout, self._limiter)
-        if self._limiter:
-            self._limiter.wait(method, timeout, self._is_empty)
+    def _revived(self, snapshot: dict[str, Any]) -> Self:
+        memory = type(self).__new__(type(self))
+        memory.__setstate__(snapshot)
+        return memory
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._options.sharding is not None:
+            raise TypeError("A sharded Memory cannot be pickled, as its devices cannot. Use save.")
+        return copying.snapshot(self)
+
+    def __setstate__(self, snapshot: dict[str, Any]) -> None:
+        vars(self).update(copying.revived(snapshot))
+        self._guard()
 
     def _is_empty(self) -> bool:
         with Deferred():
-            self._check_open()
             return self._state is None or self._state.stage.tally.is_empty()
 
-    def _ask(self, verb: Callable[[Buffer], Any]) -> Any:
-        with self._alone():
-            return self._deliver(verb(self._existing(verb.__name__).stage.buffer()))
-
-    def _write(
-        self, items: PyTree, mask: Any, priority: Any, timeout: float | None, *, timed: bool
-    ) -> None:
-        check_untraced(items, mask, priority)
-        with self._lock:
-            self._wait("add", timeout)
-            state = self._state
-            if state is None:
-                state = self._new_state(example_from(items, self._options["streams"], timed))
-            grows = self._capacity is None
-            # No interruption may come between a write and its count.
-            with Deferred() if self._limiter else _NOTHING:
-                count = state.write(items, mask, priority, timed=timed, grows=grows)
-                self._state = None if self._is_closed else state  # A signal handler may close it.
-                if self._limiter:
-                    self._limiter.count(added=count)
-            state.review(count)
-
-    def _check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
-        """Also refuses to let a reservoir grow."""
-        state = self._state
-        if capacity is not None:
-            view = self._options["view"] if state is None else state.view
-            return check_capacity(capacity, streams, view) * math.prod(streams)
-        if self._when_full() == Reservoir.__name__:
-            raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
-        return None
-
-    def _when_full(self) -> str:
-        if self._state is None:
-            return type(self._options["when_full"]).__name__
-        return self._state.stage.config.when_full
-
-    def _new_state(self, example: PyTree) -> State:
-        check_untraced()
-        least = self._options["view"]._least_slots() * math.prod(self._options["streams"])
-        capacity = self._capacity or max(_FIRST_CAPACITY, least)
-        make, offload = functools.partial(init, example, capacity, **self._options), None
-        with placement.default_device(self._device):
-            if self._storage:
-                config = config_of(jax.eval_shape(make))
-                offload = Offload(config, self._options["view"], self._storage)
-                make = functools.partial(init, offload.example(), capacity, **self._options)
-            placement.check_room_for(jax.eval_shape(make), self._options["sharding"])
-            buffer = jax.block_until_ready(make())
-        return self._state_for(buffer, offload, is_new=True)
-
-    def _state_for(self, buffer: Buffer, offload: Offload | None, *, is_new: bool = False) -> State:
-        buffer = placement.moved(buffer, self._device)
-        if offload is None:
-            return State(buffer, self._device, is_new=is_new)
-        return OffloadedState(buffer, self._device, offload, is_new=is_new)
+    def _ask(self, verb: Callable[..., Any], *args: Any) -> Any:
+        with self._gate.alone():
+            return self._existing(verb.__name__).ask(verb, *args)
 
     def _existing(self, method: str) -> State:
-        self._check_open()
+        self._gate.check_open()
         if self._state is None:
             raise ValueError(
                 f"{method} needs to know what the memory stores. "
@@ -705,50 +539,13 @@ class Memory:
             )
         return self._state
 
-    def _deliver(self, tree: PyTree) -> PyTree:
-        return tree if self._device is None else jax.device_put(tree, placement.default())
-
-
-@contextlib.contextmanager
-def _all_alone(memories: Any) -> Iterator[None]:
-    """`_alone` for several. All threads take the locks in one order, so that none deadlocks."""
-    with contextlib.ExitStack() as stack:
-        for memory in sorted(_check_memories(memories), key=id):
-            stack.enter_context(memory._alone())
-        yield
-
 
 def _check_memories(memories: Any) -> Sequence[Memory]:
-    for memory in mixing.check_several("memories", memories):
+    for memory in check_several("memories", memories):
         checks.instance("Each of memories", memory, Memory, "a Memory")
     return memories
-
-
-@contextlib.contextmanager
-def _claimed(directory: Any, compress: Any, *, is_sharded: bool) -> Iterator[Storage | None]:
-    """Yields the storage for a new memory, and gives it up again if that cannot be made."""
-    storage = check_storage(directory, compress, is_sharded=is_sharded)
-    try:
-        yield storage
-    except BaseException:
-        if storage is not None:
-            storage.close()
-        raise
-
-
-def _is_sharded(buffer: Any) -> bool:
-    return isinstance(buffer, Buffer) and config_of(buffer).mesh is not None
 
 
 def _refuse_load(*_: Any, **__: Any) -> Any:
     """Hides the class method on an instance, where it would seem to load in place."""
     raise TypeError("load returns a new memory. Write memory = jreplay.Memory.load(path).")
-
-
-def _next(key: int) -> int:
-    """Threefry gives unrelated bits for any two keys, so counting replaces a split."""
-    return (key + 2**32) % 2**64
-
-
-def _as_number(key: Any) -> int:
-    return int(key[0]) << 32 | int(key[1])

@@ -1,7 +1,7 @@
 """A buffer, and the calls that are staged: accepted, but not yet run on it.
 
 A call into JAX costs far more than the work of a small `add` or `update`. So those only check their
-arguments, copy them, and append a `Call` to a list. Whatever reads the buffer runs the list first.
+arguments, copy them, and append them to a list. Whatever reads the buffer runs the list first.
 A loop that repeats itself gets one program for all of its calls.
 
 The caller holds the memory's lock. `append` may be interrupted anywhere, because it makes one
@@ -15,16 +15,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jreplay._base import versions
 from jreplay._base.signals import Deferred
+from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, state_of, static_view
-from jreplay._memory import calls
-from jreplay._memory.calls import Call
-from jreplay._memory.continuity import Joins
-from jreplay._memory.packing import MOST_BYTES, Packer
+from jreplay._memory import tally, writes
+from jreplay._memory.calls import Call, change, read
+from jreplay._memory.inputs import to_host
+from jreplay._memory.joins import Joins
 from jreplay._memory.program import Plan, Program, program_for
 from jreplay._memory.tally import Tally
+from jreplay._memory.writes import MOST_BYTES, Write
+from jreplay._views.base import EpisodeView
 
 _MOST_CALLS = 256
 # Calls share a program once they have come often enough to repay its compilation.
@@ -34,22 +38,20 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Stage:
-    """`buffer` must be the only owner of its arrays. Set `tally` before any call."""
+    """`buffer` must be the only owner of its arrays. Call `recount` before anything else."""
 
-    _tally: Tally
-
-    def __init__(self, buffer: Buffer, *, is_episodic: bool) -> None:
-        self._adopt(buffer)
-        self.packer = Packer(self.config, is_episodic)
-        checks_joins = getattr(static_view(buffer), "check_joins", False)
-        streams = math.prod(self.config.streams)
-        self.joins = Joins(self.config.schema, streams) if checks_joins else None
-        """Like the tally, it lags until the staged writes are counted."""
-        self._calls: list[Call] = []
-        self._steps = self._tallied = 0
+    def __init__(self, buffer: Buffer) -> None:
+        self.adopt(buffer)
+        self.streams, self.most_steps = math.prod(buffer.streams), writes.most_steps(self.config)
+        self.is_episodic = isinstance(static_view(buffer), EpisodeView)
+        self._numbers = writes.leaf_numbers(self.config.schema)
+        self.checks_joins = getattr(static_view(buffer), "check_joins", False)
+        self._calls: list[Write | Call] = []
+        self._steps = self._appended = self._counted = self._breaks = 0
         self._has_x64 = _CONFIG.jax_enable_x64
 
-    def _adopt(self, buffer: Buffer) -> None:
+    def adopt(self, buffer: Buffer) -> None:
+        """Takes a buffer in place of the present one. No call may be staged."""
         self._leaves: list[jax.Array] = jax.tree.leaves(buffer)
         self._structure: Any = jax.tree.structure(buffer)
         self.config = config_of(buffer)
@@ -61,77 +63,157 @@ class Stage:
     def devices(self) -> set[Any]:
         return self._leaves[0].sharding.addressable_devices
 
-    @property
-    def tally(self) -> Tally:
-        """The tally, with the staged writes counted."""
-        self.count()
-        return self._tally
-
-    @tally.setter
-    def tally(self, tally: Tally) -> None:
-        self._tally = tally
-
-    def count(self) -> None:
-        """Brings the tally and the joins up to the staged writes."""
-        for call in self._calls[self._tallied :]:
-            if call.flags is not None:
-                flags = self.joins.follow(call.pieces, call.flags) if self.joins else call.flags
-                self._tally.write(flags)
-        self._tallied = len(self._calls)
-
-    def append(self, call: Call, steps: int = 0) -> None:
-        """Accepts a call that writes so many steps. It must fail for no reason but room."""
-        if len(self._calls) >= _MOST_CALLS or self._steps + steps > self.packer.most_steps:
-            with Deferred():
-                self.run()
-        self._steps += steps
-        self._calls.append(call)
-
     def buffer(self) -> Buffer:
         """Returns the buffer with every call done. The next change deletes its arrays."""
         self.run()
         return self._structure.unflatten(self._leaves)
+
+    # What the host knows of the buffer. It lags until the staged writes are counted.
+
+    @property
+    def tally(self) -> Tally:
+        self._count()
+        return self._tally
+
+    @property
+    def joins(self) -> Joins:
+        self._count()
+        return self._known_joins()
+
+    def breaks(self) -> int:
+        """Returns how many of the steps written here did not join their episode."""
+        self._count()
+        return self._breaks
+
+    def recount(self, *, is_empty: bool) -> None:
+        """Starts the tally anew, from what the buffer holds."""
+        buffer, self._joins = self.buffer(), None
+        view, slots = static_view(buffer), self.config.slots
+        if is_empty:
+            self._tally = tally.of_nothing(view, slots, self.streams)
+        else:
+            self._tally = tally.of_census(view, slots, jax.tree.map(to_host, verbs.census(buffer)))
+        if is_empty and self.checks_joins:
+            self._joins = Joins(self.config.schema, None, np.zeros(self.streams, bool))
+
+    def _known_joins(self) -> Joins:
+        """Asks the device where the episodes stand, if the host has not seen the last write."""
+        if self._joins is None:
+            newest, is_open = self._run_alone(read(_open_episodes))
+            newest = [writes.flat(leaf).copy() for leaf in jax.tree.leaves(newest)]
+            self._joins = Joins(self.config.schema, newest, to_host(is_open))
+        return self._joins
+
+    def _count(self) -> None:
+        if self._counted < len(self._calls):
+            self._calls[self._counted :] = writes.merged(self._calls[self._counted :], self.streams)
+        for call in self._calls[self._counted :]:
+            if isinstance(call, Write):
+                ends = self._ends(call)
+                breaks = self._known_joins().follow(call, ends) if self.checks_joins else None
+                self._note(call, ends, breaks)
+            self._counted += 1
+
+    def _ends(self, write: Write) -> Any:
+        return writes.ends_of(write, self._numbers) if self.is_episodic else None
+
+    def _note(self, write: Write, ends: Any, breaks: np.ndarray | None) -> None:
+        self._tally.write(write, ends, breaks)
+        if breaks is not None:
+            self._breaks += int(np.count_nonzero(breaks))
+
+    # Changes
+
+    def append(self, call: Write | Call, steps: int = 0) -> None:
+        """Accepts a call that writes so many steps. It must fail for no reason but room."""
+        if self._appended >= _MOST_CALLS or self._steps + steps > self.most_steps:
+            with Deferred():
+                self.run()
+        self._steps += steps
+        self._appended += 1
+        self._calls.append(call)
+
+    def write_now(self, write: Write, args: tuple[Any, Any, Any], *, timed: bool) -> None:
+        """Writes arrays that stay on their device, and that the user may donate next."""
+        (leaves, mask, priority), breaks = args, None
+        if self.checks_joins:
+            breaks = to_host(self.run(read(verbs.breaks, leaves, mask, timed=timed)))
+        self.run(change(verbs.write, leaves, mask, priority, timed=timed))
+        self._note(write, self._ends(write), breaks)
+        self._joins = None
+
+    def truncate(self, mask: np.ndarray) -> None:
+        self.run(change(_truncate, mask))
+        self._tally.truncate(mask.ravel())
+        if self._joins is not None:
+            self._joins.truncate(mask.ravel())
+
+    # Running
 
     def run(self, last: Call | None = None) -> Any:
         """Runs the staged calls, and then one more, whose result it returns.
 
         If there is no room for one, it and the later ones stay staged, but for `last`.
         """
-        self.count()
-        waiting = calls.merged(self._calls)
-        if waiting and last is not None and len(waiting) < _LONGEST_PLAN:
-            plan = tuple([call[:2] for call in (*waiting, last)])
-            if plan in self._programs or self._is_worth_sharing(plan):
-                result = self._run(plan, [*waiting, last])
-                self._leave([])
-                return result
+        self._count()
+        merged = writes.merged(self._calls, self.streams)
+        waiting = [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
+        if waiting and last is not None and (program := self._shared([*waiting, last])):
+            result = self._execute(program, [*waiting, last])
+            self._leave([])
+            return result
         for done, call in enumerate(waiting, 1):
-            self._run((call[:2],), [call])
+            self._run_alone(call)
             self._leave(waiting[done:])
-        return None if last is None else self._run((last[:2],), [last])
+        return None if last is None else self._run_alone(last)
 
     def _leave(self, waiting: list[Call]) -> None:
-        self._calls[:], self._tallied = waiting, len(waiting)
-        self._steps = self.packer.most_steps if waiting else 0
+        self._calls[:] = waiting
+        self._appended = self._counted = len(waiting)
+        self._steps = self.most_steps if waiting else 0
 
-    def _is_worth_sharing(self, plan: Plan) -> bool:
+    def _shared(self, calls: list[Call]) -> Program | None:
+        """Returns one program for all the calls, if they are worth it."""
+        plan = tuple([call.verb for call in calls])
+        if (program := self._programs.get(plan)) or len(plan) > _LONGEST_PLAN:
+            return program
         self._repeats[plan] += 1
         last = self._programs.get(plan[-1:])
-        return (
+        is_worth_it = (
             self._repeats[plan] > _REPEATS
             and sum(len(other) > 1 for other in self._programs) < _MOST_SHARED
             # A large batch is safer in a program that donates nothing, and would gain little.
             and last is not None
             and last.new_bytes < MOST_BYTES
         )
+        return self._program(plan) if is_worth_it else None
 
-    def _has_own_settings(self) -> bool:
-        return not (
+    def _program(self, plan: Plan) -> Program:
+        if plan not in self._programs:
+            self._programs[plan] = program_for(self._structure, plan)
+        return self._programs[plan]
+
+    def _run_alone(self, call: Call) -> Any:
+        return self._execute(self._program((call.verb,)), [call])
+
+    def _execute(self, program: Program, calls: list[Call]) -> Any:
+        with self.shielded():
+            changed, result = program(self._leaves, calls)
+        if isinstance(changed, Buffer):
+            self.adopt(changed)
+        elif changed is not None:
+            self._leaves = changed
+        return result
+
+    def shielded(self) -> contextlib.AbstractContextManager[None]:
+        """`own_settings`, at no cost where they are in force already."""
+        differ = (
             _CONFIG.jax_debug_nans
             or _CONFIG.jax_debug_infs
             or _CONFIG.jax_transfer_guard_host_to_device
             or self._has_x64 > _CONFIG.jax_enable_x64
         )
+        return self.own_settings() if differ else _NOTHING
 
     @contextlib.contextmanager
     def own_settings(self) -> Iterator[None]:
@@ -143,17 +225,11 @@ class Stage:
         with x64, jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
             yield
 
-    def shielded(self) -> contextlib.AbstractContextManager[None]:
-        """`own_settings`, at no cost where they are in force already."""
-        return _NOTHING if self._has_own_settings() else self.own_settings()
 
-    def _run(self, plan: Plan, together: list[Call]) -> Any:
-        program = self._programs.get(plan) or program_for(self._structure, plan)
-        with self.shielded():
-            changed, result = program(self._leaves, together, self.packer.word)
-        self._programs[plan] = program
-        if isinstance(changed, Buffer):
-            self._adopt(changed)
-        elif changed is not None:
-            self._leaves = changed
-        return result
+def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
+    return verbs.truncate(buffer, mask=mask)
+
+
+def _open_episodes(buffer: Buffer) -> tuple[Any, jax.Array]:
+    census = verbs.census(buffer)
+    return census.newest_obs, census.elapsed > 0

@@ -1,10 +1,11 @@
-"""The verbs of a memory that knows its shapes. Each keeps the tally in step with the buffer.
+"""The verbs of a memory that knows its shapes: checks, growth, and where arguments wait.
 
 The caller holds the memory's lock. `write` and `update` may be interrupted anywhere. The others
 need signal handlers to be `Deferred`.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,23 +15,21 @@ from jax.sharding import NamedSharding
 
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch, Entries
+from jreplay._base.records import Batch
 from jreplay._base.schema import Shape, as_array
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
 from jreplay._core import access, resizing, verbs
-from jreplay._core.buffer import Buffer
+from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
-from jreplay._memory import calls, tally
-from jreplay._memory.calls import Call
-from jreplay._memory.continuity import Joins
-from jreplay._memory.inputs import FewShapes, read_on_host, to_host
-from jreplay._memory.packing import MOST_BYTES
-from jreplay._memory.placement import check_room, moved
+from jreplay._memory import placement
+from jreplay._memory.calls import Call, change, padded, read
+from jreplay._memory.codec import Codec
+from jreplay._memory.inputs import FewShapes, host_copy, read_on_host, to_host
 from jreplay._memory.staging import Stage
-from jreplay._samplers.base import Sampler
-from jreplay._views.base import EpisodeView
+from jreplay._memory.writes import MOST_BYTES, Intake, Write, flat
+from jreplay._saving import verbs as checkpoint
 from jreplay._views.items import Items
 
 _LARGE_LEAF = 2**18
@@ -43,107 +42,86 @@ _copied = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
 
 
 class State:
-    """`buffer` must be the only owner of its arrays, and on `device` if that is given."""
+    """`buffer` must be the only owner of its arrays. With a codec, it holds what that keeps."""
 
-    offload: Any = None
-
-    def __init__(self, buffer: Buffer, device: Any, *, is_new: bool = False) -> None:
-        self._device, self._streams = device, math.prod(buffer.streams)
-        self.view = jax.tree.map(lambda setting: to_host(setting).copy(), buffer.view)
-        self._is_episodic = isinstance(self.view, EpisodeView)
-        self.stage = Stage(buffer, is_episodic=self._is_episodic)
+    def __init__(
+        self, buffer: Buffer, device: Any, codec: Codec | None, *, is_empty: bool = False
+    ) -> None:
+        self._device, self.codec = device, codec
+        self.stage = Stage(placement.moved(buffer, device))
+        self.view = host_copy(buffer.view)
+        self._intake = Intake(self.config)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
         self._written, self._next_review = 0, float(_FIRST_REVIEW)
-        self._start_counting()
-        if not is_new:
-            self._take_census()
+        self._recount(is_empty=is_empty)
 
     @property
     def config(self) -> Config:
         """The buffer's config, with the schema of what the user writes."""
-        return self.stage.config
+        return self.codec.outer(self.stage.config) if self.codec else self.stage.config
 
-    def _with_buffer(self, buffer: Buffer) -> "State":
-        return State(buffer, self._device)
+    def stored(self) -> int:
+        """Returns the slots in use."""
+        return int(self.stage.tally.used().sum())
 
-    def _start_counting(self) -> None:
-        self.stage.tally = tally.of_nothing(self.view, self.stage.config.slots, self._streams)
-        if self.stage.joins:
-            self.stage.joins.clear()
+    def _recount(self, *, is_empty: bool = False) -> None:
+        self.stage.recount(is_empty=is_empty)
         self._room = 0
         """Every stream has at least this much space, known without asking the tally."""
 
-    def _take_census(self) -> None:
-        census = jax.tree.map(to_host, verbs.census(self.stage.buffer()))
-        self._start_counting()
-        self.stage.tally = tally.of_census(self.view, self.stage.config.slots, census)
-        if self.stage.joins:
-            self.stage.joins.resume(census.newest_obs, census.elapsed > 0)
+    # Writing
 
     def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> int:
         """Returns the number of items that the mask let in."""
         stage, is_bare = self.stage, not timed and mask is None and priority is None
-        if is_bare and (call := stage.packer.exact(items)):
-            steps, writes = 1, [call]
-        else:
-            args, is_on_device = self._checked(items, mask, priority, timed)
-            if not (steps := len(args[0][0]) if timed else 1):
-                return 0
-            writes = [] if is_on_device else stage.packer.writes(*args, steps)
-        flags = None if writes else stage.packer.flags(steps, args[0], args[1])
-        count = sum([x.mask.count(1) for x in [flags, *(call.flags for call in writes)] if x])
-        if writes and stage.joins and not stage.joins.is_known:
-            with Deferred():
-                self._resume_joins(stage.joins)
+        write, on_device = self._intake.exact(items) if is_bare else None, None
+        if write is None:
+            write, on_device = self._checked(items, mask, priority, timed)
         if grows:
-            self._reserve(steps * self.view._slots_per_step)
-        if flags:
-            self._write_from_device(args, flags, timed)
-        elif len(writes) == 1:
-            stage.append(writes[0], steps)
-        else:
-            self._write_in_parts(writes)
-        return count
+            self._reserve(write.steps * self.view._slots_per_step)
+        if on_device:
+            with Deferred():
+                stage.write_now(write, self._here(on_device), timed=timed)
+        elif self.codec and write.steps:
+            with Deferred():  # A sweep by a signal handler would free the new rows.
+                self._sweep(if_due=True)
+                joins = stage.joins if stage.checks_joins else None
+                self._append(self.codec.encode(write, stage.streams, joins))
+        elif write.steps:
+            self._append(write)
+        return write.steps * stage.streams if write.mask is None else int(write.mask.sum())
 
-    def _checked(
-        self, items: PyTree, mask: Any, priority: Any, timed: bool
-    ) -> tuple[tuple[list[Any], Any, Any], bool]:
-        """Returns the arguments of a write, and whether any was left on its device."""
-        on_device = []
+    def _checked(self, items: PyTree, mask: Any, priority: Any, timed: bool) -> tuple[Write, Any]:
+        """Returns the write. If a leaf stays on its device, it also returns the arguments."""
+        staying = []
 
-        def read(name: str, value: Any) -> Any:
+        def fetch(name: str, value: Any) -> Any:
             array = as_array(name, value)
             if isinstance(array, np.ndarray):
                 return array
             is_large = array.size * array.dtype.itemsize >= _LARGE_LEAF
-            if is_large and self._writes_on_device.admit(array.shape[:timed]):
-                on_device.append(name)
+            if is_large and not self.codec and self._writes_on_device.admit(array.shape[:timed]):
+                staying.append(name)
                 return array
             return to_host(array)
 
-        args = verbs.check_write(self.stage.config, items, mask, priority, timed=timed, read=read)
-        return args, bool(on_device)
+        args = verbs.check_write(self.config, items, mask, priority, timed=timed, read=fetch)
+        leaves, mask, _ = args
+        steps = len(leaves[0]) if timed else 1
+        if staying:
+            return Write(steps, leaves, None if mask is None else flat(mask) != 0), args
+        return Write.of(steps, *args), None
 
-    def _resume_joins(self, joins: Joins) -> None:
-        joins.resume(
-            *jax.tree.map(to_host, self.stage.run(calls.other(calls.READ, _open_episodes)))
-        )
-
-    def review(self, written: int) -> None:
-        """Says once if most steps break. Looking counts the staged writes, so it does so seldom."""
-        self._written += written
-        if self._written >= self._next_review and (joins := self.stage.joins):
-            with Deferred():
-                self.stage.count()
-            is_usual = 2 * joins.breaks > joins.steps
-            self._next_review = math.inf if is_usual else 2 * self._written
-            if is_usual:
-                warn(
-                    f"In {joins.breaks:,} of {joins.steps:,} steps, obs is not the next_obs of the "
-                    "step before, so each began a new episode and takes two slots. If they are "
-                    "shuffled, use view=Items(). If you normalize, store the raw observations. If "
-                    "obs is to replace next_obs, give the view check_joins=False."
-                )
+    def _append(self, write: Write) -> None:
+        stage = self.stage
+        if write.steps <= stage.most_steps:
+            return stage.append(write, write.steps)
+        with Deferred():
+            stage.run()
+            self._check_room(8 * MOST_BYTES)
+            for start in range(0, write.steps, stage.most_steps):
+                stage.append(write.part(start, stage.most_steps))
+                stage.run()
 
     def _reserve(self, needed: int) -> None:
         """Grows the buffer if a write of so many slots could drop anything."""
@@ -151,121 +129,153 @@ class State:
             with Deferred():
                 config, used = self.stage.config, int(self.stage.tally.used().max())
                 if config.slots - used < needed:
-                    wanted = max(2 * config.slots, config.slots + needed) * self._streams
+                    wanted = max(2 * config.slots, config.slots + needed) * self.stage.streams
                     # The user asked for no resize, so ids drawn before it must still work.
                     self._reslot(check_capacity(wanted, config.streams, self.view), keep_ids=True)
-                    self.stage.tally.grow(self.stage.config.slots)
                 self._room = self.stage.config.slots - used
         self._room -= needed
 
-    def _write_in_parts(self, writes: list[Call]) -> None:
-        with Deferred():
-            self.stage.run()
-            self._check_room(8 * MOST_BYTES)
-            while writes:
-                self.stage.append(writes.pop(0))
-                self.stage.run()
-
-    def _write_from_device(self, arrays: tuple[Any, ...], flags: tally.Flags, timed: bool) -> None:
-        """Runs at once, because the user may donate these arrays next."""
-        with Deferred():
-            stage, arrays = self.stage, self._here(arrays)
-            if stage.joins:
-                breaks = stage.run(calls.other(calls.READ, verbs.breaks, *arrays[:2], timed=timed))
-                flags = flags._replace(breaks=to_host(breaks).tobytes())
-            stage.run(calls.other(calls.CHANGE, verbs.write, *arrays, timed=timed))
-            stage.tally.write(flags)
-            if stage.joins:
-                stage.joins.skip(flags)
+    def review(self, written: int) -> None:
+        """Says once if most steps break. Looking counts the staged writes, so it does so seldom."""
+        self._written += written
+        if self._written >= self._next_review:
+            with Deferred():
+                breaks = self.stage.breaks()
+            is_usual = 2 * breaks > self._written
+            self._next_review = math.inf if is_usual else 2 * self._written
+            if is_usual:
+                warn(
+                    f"In {breaks:,} of {self._written:,} steps, obs is not the next_obs of the "
+                    "step before, so each began a new episode and takes two slots. If they are "
+                    "shuffled, use view=Items(). If you normalize, store the raw observations. If "
+                    "obs is to replace next_obs, give the view check_joins=False."
+                )
 
     def update(self, id: Any, priority: Any, mask: Any) -> None:
         id, priority, mask = verbs.check_update(id, priority, mask)
         if not priority.size or not self.stage.uses_priorities:
             return
-        is_on_host = isinstance(priority, np.ndarray) and (
-            mask is None or isinstance(mask, np.ndarray)
-        )
+        is_on_host = isinstance(priority, np.ndarray) and not isinstance(mask, jax.Array)
         is_at_hand = is_on_host and self.stage.config.layout.is_for_host
-        call = None if is_at_hand else self._update_on_device(id, priority, mask)
-        if call is None:
-            if not is_on_host:
-                id, priority, mask = verbs.check_update(id, priority, mask, read_on_host)
-            id = to_host(id) if mask is None else to_host(id) * mask[..., None]
-            call = calls.update(id, priority)
-        self.stage.append(call)
+        if not is_at_hand and self._may_wait_on_device(id, priority, mask):
+            return self.stage.append(change(verbs.reprioritize, *_copied((id, priority, mask))))
+        if not is_on_host:
+            id, priority, mask = verbs.check_update(id, priority, mask, read_on_host)
+        # An id of zeros names nothing, so it serves for masked rows and for padding.
+        id = to_host(id) if mask is None else to_host(id) * mask[..., None]
+        rows = 1 << (priority.size - 1).bit_length()
+        id, priority = id.reshape(-1, 2).copy(), priority.ravel()
+        if rows > priority.size:
+            id, priority = padded(id, rows), padded(priority, rows)
+        self.stage.append(change(verbs.reprioritize, id, priority, None))
 
-    def _update_on_device(self, id: Any, priority: Any, mask: Any) -> Call | None:
-        """Copies the arguments where they are, without waiting for them, if the buffer is there."""
+    def _may_wait_on_device(self, id: Any, priority: Any, mask: Any) -> bool:
+        """Whether the arguments can be copied where they are, with no wait for their values."""
         places = [x.sharding for x in (id, priority, mask) if isinstance(x, jax.Array)]
-        # Only then is the staged call sure to be accepted. On a mesh it might be refused too late.
-        if not places or any(
+        # A staged call must be sure to be accepted. On a mesh it might be refused too late.
+        is_here = bool(places) and not any(
             isinstance(place, NamedSharding) or place.device_set != self.stage.devices
             for place in places
-        ):
-            return None
-        if versions.has_mesh() or not self._updates_on_device.admit(priority.shape):
-            return None
-        if isinstance(priority, np.ndarray) and mask is None:
-            return calls.update_by_ids(_copied(id), priority)
-        return calls.other(calls.CHANGE, verbs.reprioritize, *_copied((id, priority, mask)))
-
-    def draw(self, shape: Shape, key: int, beta: Any, overrides: dict[str, Any]) -> Batch:
-        self._check_batch(math.prod(shape))
-        return self.stage.run(calls.draw(shape, key, beta, overrides))
-
-    def entries(self, id: Any) -> Entries:
-        id = None if id is None else self._here(verbs.check_id(id))
-        return self.stage.run(calls.other(calls.READ, access.entries, id))
-
-    def read(self, id: Any, key: int) -> Batch:
-        id = verbs.check_id(id)
-        self._check_batch(id.size // 2)
-        words = np.array(divmod(key, 2**32), np.uint32)
-        return self.stage.run(calls.other(calls.READ, _read, self._here(id), words))
+        )
+        return is_here and not versions.has_mesh() and self._updates_on_device.admit(priority.shape)
 
     def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
-        self._overwrite(*access.check_rewrite(self.config, self.view, id, values, mask))
+        id, leaves, mask = access.check_rewrite(self.config, self.view, id, values, mask)
+        if self.codec:
+            self._sweep(if_due=True)
+            leaves = self.codec.encode_values(leaves)
+        # It runs at once, because the user may donate these arrays next.
+        self.stage.run(change(access.overwrite, *self._here((id, leaves, mask))))
 
-    def _overwrite(self, *args: Any) -> None:
-        """Runs at once, because the user may donate these arrays next."""
-        self.stage.run(calls.other(calls.CHANGE, access.overwrite, *self._here(args)))
+    def clear(self) -> None:
+        self.stage.run(change(verbs.clear))
+        self._recount(is_empty=True)
+        self._sweep()
 
-    def _here(self, arrays: PyTree) -> PyTree:
-        return arrays if self._device is None else jax.device_put(arrays, self._device)
+    def truncate(self, mask: np.ndarray) -> None:
+        if self.stage.is_episodic:
+            self.stage.truncate(mask)
+
+    def _sweep(self, *, if_due: bool = False) -> None:
+        if self.codec and (not if_due or self.codec.needs_sweep(self.stage.config.capacity)):
+            with self.stage.own_settings():
+                self.codec.sweep(self.stage.buffer())
+
+    # Reading
+
+    def ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Returns `function(buffer, *args)`."""
+        return self._result_of(read(function, *self._here(args)))
+
+    def draw(self, key: np.ndarray, shape: Shape, beta: Any, overrides: dict[str, Any]) -> Batch:
+        self._check_batch(math.prod(shape))
+        return self._result_of(read(_draw, key, beta, overrides, shape=shape))
+
+    def read(self, id: Any, key: np.ndarray) -> Batch:
+        self._check_batch(id.size // 2)
+        return self.ask(_fetch, id, key)
 
     def pop(self, count: int) -> Batch:
         count = verbs.check_pop(self.stage.config, count)
         if isinstance(self.view, Items):  # Otherwise the verb refuses, and says why.
-            self._check_batch(count * self._streams)
-        batch = self.stage.run(calls.other(calls.POP, verbs.pop, count=count))
+            self._check_batch(count * self.stage.streams)
+        batch = self.stage.run(change(verbs.pop, count=count))
         self.stage.tally.pop(count)
-        return batch
+        return self._delivered(batch)
 
-    def _check_batch(self, rows: int) -> None:
-        """Tracing a huge batch is slow and takes memory too, so this refuses it before."""
-        if (nbytes := rows * (self.config.schema.nbytes + _ROW_BYTES)) > MOST_BYTES:
-            self._check_room(nbytes)
+    def _result_of(self, call: Call) -> Any:
+        return self._delivered(self.stage.run(call))
 
-    def _check_room(self, nbytes: int) -> None:
-        check_room(nbytes // self.stage.config.peers.count, self.stage.devices)
+    def _delivered(self, result: PyTree) -> PyTree:
+        """Returns the result with its large leaves, on the default device."""
+        if self.codec:
+            with self.stage.shielded():  # Or 64-bit leaves could be cut to 32 bits.
+                result = self.codec.decode(result, jax.device_put)
+        return result if self._device is None else jax.device_put(result, placement.default())
 
-    def clear(self) -> None:
-        self.stage.run(calls.other(calls.CHANGE, verbs.clear))
-        self._start_counting()
+    def contents(self) -> PyTree:
+        items = contents(self.stage.buffer())
+        return self.codec.decode(items) if self.codec else items
 
-    def truncate(self, mask: np.ndarray) -> None:
-        if self._is_episodic:
-            self.stage.run(calls.other(calls.CHANGE, _truncate, mask))
-            self.stage.tally.truncate(mask)
-            if self.stage.joins:
-                self.stage.joins.truncate(mask)
+    def copy_of_buffer(self, device: Any) -> Buffer:
+        """Returns a buffer with all the data, in arrays of its own."""
+        buffer = self.stage.buffer()
+        if self.codec:
+            self._check_room(buffer.capacity * self.codec.row_bytes)
+            with self.stage.shielded():
+                buffer = checkpoint.converted(buffer, self.config, self.codec.fetched)
+        return placement.copied(buffer, device)
+
+    def outline(self) -> Buffer:
+        """Returns the user's buffer with only the shapes of its arrays, to load a checkpoint."""
+
+        def outline(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+            sharding = None if self.config.mesh is None else leaf.sharding
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return from_state(self.config, state_of(jax.tree.map(outline, self.stage.buffer())))
+
+    def describe(self) -> str:
+        facts = repr(self.stage.buffer()).removeprefix("Buffer(").removesuffix(")")
+        if self.codec:
+            facts += f" and {self.codec.storage.describe(self.codec.nbytes)}"
+        return facts
+
+    # Changing the capacity
 
     def resize(self, capacity: int) -> None:
+        self._check_storage(capacity)
         self._reslot(resizing.check_resize(self.stage.buffer(), capacity), keep_ids=False)
-        self._take_census()
+        self._sweep()
+
+    def _reslot(self, slots: int, *, keep_ids: bool) -> None:
+        """Donates nothing, so the old buffer outlives a failure."""
+        self.stage.adopt(self.stage.run(read(resizing.reslot, slots=slots, keep_ids=keep_ids)))
+        self._recount()
 
     def restreamed(self, capacity: int | None, streams: Any) -> "State":
         """Returns the state of a memory with these streams. With no capacity, it keeps all."""
+        self._check_storage(capacity or 0)
         buffer = self.stage.buffer()
         shape = resizing.check_new_streams(buffer, streams)
         slots = buffer.capacity if capacity is None else check_capacity(capacity, shape, self.view)
@@ -276,33 +286,34 @@ class State:
         nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
         self._check_room(nbytes * slots * math.prod(shape) // buffer.capacity + 8 * MOST_BYTES)
         dealt = jax.block_until_ready(resizing.restream(buffer, shape, slots, deal))
-        return self._with_buffer(moved(dealt, self._device))
+        return State(dealt, self._device, self.codec)
 
-    def _reslot(self, slots: int, *, keep_ids: bool) -> None:
-        self.stage.run(calls.other(calls.RESIZE, resizing.reslot, slots=slots, keep_ids=keep_ids))
+    # Room
 
-    def set_sampler(self, sampler: Sampler) -> None:
-        self.stage.run(calls.other(calls.REINDEX, verbs.with_sampler, sampler))
+    def _here(self, arrays: PyTree) -> PyTree:
+        return arrays if self._device is None else jax.device_put(arrays, self._device)
 
-    def contents(self) -> PyTree:
-        return contents(self.stage.buffer())
+    def _check_batch(self, rows: int) -> None:
+        """Tracing a huge batch is slow and takes memory too, so this refuses it before."""
+        schema = self.codec.schema if self.codec else self.stage.config.schema
+        if (nbytes := rows * (schema.nbytes + _ROW_BYTES)) > MOST_BYTES:
+            self._check_room(nbytes)
 
-    def whole_buffer(self) -> Buffer:
-        """Returns a buffer with all the data. The next change may delete its arrays."""
-        return self.stage.buffer()
+    def _check_room(self, nbytes: int) -> None:
+        placement.check_room(nbytes // self.stage.config.peers.count, self.stage.devices)
 
-    def describe(self) -> str:
-        return repr(self.stage.buffer()).removeprefix("Buffer(")[:-1]
-
-
-def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
-    return verbs.truncate(buffer, mask=mask)
+    def _check_storage(self, capacity: int) -> None:
+        if self.codec and capacity > self.stage.config.capacity:
+            self.codec.storage.check_room(self.codec.row_bytes, capacity, self.codec.nbytes)
 
 
-def _open_episodes(buffer: Buffer) -> tuple[PyTree, jax.Array]:
-    census = verbs.census(buffer)
-    return census.newest_obs, census.elapsed > 0
+def _draw(buffer: Buffer, key: jax.Array, beta: Any, overrides: Any, shape: Shape) -> Batch:
+    return verbs.draw(buffer, _typed(key), shape, beta, overrides)
 
 
-def _read(buffer: Buffer, id: jax.Array, key: jax.Array) -> Batch:
-    return access.fetch(buffer, id, jax.random.wrap_key_data(key, impl="threefry2x32"))
+def _fetch(buffer: Buffer, id: jax.Array, key: jax.Array) -> Batch:
+    return access.fetch(buffer, id, _typed(key))
+
+
+def _typed(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

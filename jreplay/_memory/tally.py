@@ -1,63 +1,46 @@
 """The size of a buffer, kept up on the host, so that `len` need not wait for the device.
 
-Which positions can be drawn follows from the masks, the episode ends and the breaks alone.
+Which positions can be drawn follows from the masks, the episode ends and the breaks alone. This
+repeats the stores' rules, but a loop that asks for `len` at every step is far slower without it.
 """
 
 import bisect
 from array import array
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
+from jreplay._memory.writes import Write
 from jreplay._stores.tape import FIRST, ORIGIN, Extent, TapeCensus
 from jreplay._stores.trajectories import TrajectoryCensus
 from jreplay._views.base import EpisodeView, View
 from jreplay._views.windows import Windows
 
 
-class Flags(NamedTuple):
-    """What a write means for the size. Each has a byte for each of `[T, streams]`."""
-
-    mask: bytes
-    terminated: bytes = b""
-    truncated: bytes = b""
-    breaks: bytes = b""
-    """The steps that do not join the open episode."""
-
-    def taken(self, streams: int) -> np.ndarray:
-        return np.frombuffer(self.mask, np.bool_).reshape(-1, streams)
-
-    def ends(self, streams: int) -> np.ndarray:
-        ends = np.frombuffer(self.terminated, np.bool_) | np.frombuffer(self.truncated, np.bool_)
-        return ends.reshape(-1, streams) & self.taken(streams)
-
-    def has_ends(self) -> bool:
-        return 1 in self.terminated or 1 in self.truncated
+def _ceil_div(a: Any, b: int) -> Any:
+    return -(-a // b)
 
 
 class Tally:
     """The tally of a `Table`, under any rule: a stream gains items until it is full."""
 
-    def __init__(self, slots: int, held: list[int]) -> None:
+    def __init__(self, slots: int, held: Any) -> None:
         self._slots = slots
         # A stream has taken `_own + _common` steps, so an unmasked write changes one number.
         self._own, self._common = np.array(held, np.int64), 0
 
-    def write(self, flags: Flags) -> None:
-        if 0 in flags.mask:
-            self._own += flags.taken(len(self._own)).sum(axis=0)
+    def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
+        """`ends` flags the last steps of episodes, and `breaks` those that join no open one."""
+        if write.mask is None:
+            self._common += write.steps
         else:
-            self._common += len(flags.mask) // len(self._own)
+            self._own += write.taken(len(self._own)).sum(axis=0)
 
     def truncate(self, mask: np.ndarray) -> None:
         pass
 
     def pop(self, count: int) -> None:
         self._own, self._common = np.maximum(self.used() - count, 0), 0
-
-    def grow(self, slots: int) -> None:
-        self.pop(0)
-        self._slots = slots
 
     def used(self) -> np.ndarray:
         """The slots in use in each stream."""
@@ -74,20 +57,15 @@ class TrajectoryTally(Tally):
     """The tally of `Trajectories`."""
 
     def __init__(self, slots: int, view: Windows, census: TrajectoryCensus) -> None:
-        super().__init__(slots, census.stored.tolist())
+        super().__init__(slots, census.stored)
         self._length, self._stride = view.length, view.stride
         self._phase = census.since_entry - self._own
         """With the steps taken, this gives the rows since the newest entry, modulo the stride."""
 
-    def grow(self, slots: int) -> None:
-        self._phase = self._phase + self._own + self._common - self.used()
-        super().grow(slots)
-
     def size(self) -> int:
         since_entry = (self._phase + self._own + self._common) % self._stride
-        held, waiting = (
-            -((since_entry - x) // self._stride) for x in (self.used(), self._length - 1)
-        )
+        held = _ceil_div(self.used() - since_entry, self._stride)
+        waiting = _ceil_div(self._length - 1 - since_entry, self._stride)
         return int(np.maximum(held - waiting, 0).sum())
 
     def is_empty(self) -> bool:
@@ -114,7 +92,7 @@ class Episodes:
         self._closed = 0
         """The steps in earlier episodes."""
         self.oldest_row = self.oldest_entry = 0
-        """Lower bounds, from before the tape got its present length."""
+        """Lower bounds, from the census."""
 
     @classmethod
     def of(cls, extent: Extent, stream: TapeCensus) -> tuple[Self, int]:
@@ -140,7 +118,7 @@ class Episodes:
         starts, length = self._starts, steps - self._closed
         if length:
             starts.append(starts[-1] + length + 1)
-            self._before.append(self._before[-1] - (-length // self._extent.stride))
+            self._before.append(self._before[-1] + _ceil_div(length, self._extent.stride))
             self._closed = steps
             if starts[half := len(starts) // 2] <= starts[-1] - slots:
                 del starts[:half], self._before[:half]
@@ -168,7 +146,7 @@ class Episodes:
     def _entries_before(self, row: int) -> int:
         starts = self._starts
         episode = bisect.bisect_right(starts, row) - 1
-        return self._before[episode] - (starts[episode] - row) // self._extent.stride
+        return self._before[episode] + _ceil_div(row - starts[episode], self._extent.stride)
 
 
 class TapeTally(Tally):
@@ -181,27 +159,23 @@ class TapeTally(Tally):
     def _each(self) -> Any:
         return zip(self._episodes, (self._own + self._common).tolist(), strict=True)
 
-    def write(self, flags: Flags) -> None:
-        if flags.has_ends() or 1 in flags.breaks:
-            streams = len(self._own)
-            steps = self._own + self._common + flags.taken(streams).cumsum(axis=0)
-            breaks = np.frombuffer(flags.breaks or bytes(steps.size), np.bool_).reshape(steps.shape)
+    def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
+        if breaks is not None or np.count_nonzero(ends):
+            taken = write.taken(len(self._own))
+            steps = self._own + self._common + taken.cumsum(axis=0)
+            ends = ends.reshape(taken.shape) & taken
+            breaks = np.zeros_like(ends) if breaks is None else breaks
             # A break closes an episode before its step, and an end after it.
-            time, after, stream = np.stack([breaks, flags.ends(streams)], axis=1).nonzero()
-            closed = steps[time, stream] - 1 + after
-            for own, taken in zip(stream.tolist(), closed.tolist(), strict=True):
-                self._episodes[own].close(taken, self._slots)
-        super().write(flags)
+            time, is_end, stream = np.stack([breaks, ends], axis=1).nonzero()
+            closed = steps[time, stream] - 1 + is_end
+            for own, length in zip(stream.tolist(), closed.tolist(), strict=True):
+                self._episodes[own].close(length, self._slots)
+        super().write(write)
 
     def truncate(self, mask: np.ndarray) -> None:
-        for (episodes, steps), is_cut in zip(self._each(), mask.ravel(), strict=True):
+        for (episodes, steps), is_cut in zip(self._each(), mask, strict=True):
             if is_cut:
                 episodes.close(steps, self._slots)
-
-    def grow(self, slots: int) -> None:
-        for episodes, steps in self._each():
-            episodes.oldest_row = episodes.rows(steps, self._slots)[0]
-        self._slots = slots
 
     def used(self) -> np.ndarray:
         rows = np.array([episodes.rows(steps, self._slots) for episodes, steps in self._each()])

@@ -11,10 +11,10 @@ from jax import lax
 
 import jreplay
 from benchmarks import devices
+from jreplay._core import verbs
 from jreplay._core.buffer import config_of
 from jreplay._kernels import platforms
-from jreplay._memory import calls, record
-from jreplay._memory.packing import Packer
+from jreplay._memory import calls, state, writes
 from jreplay._memory.program import Program
 from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
 
@@ -102,18 +102,22 @@ def test_reading_and_rewriting_work_in_place(platform, view, sampler):
 def test_the_cycle_of_a_memory_works_in_place(platform, view):
     """It updates before it adds, in one program, which XLA could take as a reason to copy."""
     buffer = jax.eval_shape(lambda: empty(platform, VIEWS[view], jreplay.Prioritized()))
-    write = Packer(config_of(buffer), is_episodic=False).exact(steps(STREAMS))
-    update = calls.update(np.zeros((BATCH, 2), np.uint32), np.ones(BATCH, np.float32))
-    together = [update, write, calls.draw((BATCH,), 0, None, {})]
-    program = Program(jax.tree.structure(buffer), tuple(call[:2] for call in together))
-    words = record.joined([x for call in together for x in call.pieces], np.dtype(np.uint32))
+    write = writes.Intake(config_of(buffer)).exact(steps(STREAMS))
+    id, errors = np.zeros((BATCH, 2), np.uint32), np.ones(BATCH, np.float32)
+    together = [
+        calls.change(verbs.reprioritize, id, errors, None),
+        write.as_call(STREAMS),
+        calls.read(state._draw, np.zeros(2, np.uint32), None, {}, shape=(BATCH,)),
+    ]
+    program = Program(jax.tree.structure(buffer), tuple(call.verb for call in together))
+    arguments = [call.args for call in together]
 
-    def run(buffer, words):
-        leaves, batch = program._traced(jax.tree.leaves(buffer), words, [()] * 3)
+    def run(buffer, arguments):
+        leaves, batch = program._traced(jax.tree.leaves(buffer), arguments)
         return jax.tree.unflatten(jax.tree.structure(buffer), leaves), batch
 
     message, temporaries = check(
-        platform, run, lambda: (empty(platform, VIEWS[view], jreplay.Prioritized()), words)
+        platform, run, lambda: (empty(platform, VIEWS[view], jreplay.Prioritized()), arguments)
     )
     assert not message and temporaries < 1
 

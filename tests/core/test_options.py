@@ -83,7 +83,7 @@ def test_a_memory_anneals_n_and_gamma_in_one_program():
     for n, gamma, reward in [(3, 0.5, 1.75), (2, 0.25, 1.25), (1.0, 1, 1)]:
         data = memory.sample(1, n=n, gamma=gamma).data
         assert (data.steps, data.reward, data.discount) == (n, reward, gamma**n)
-    assert sum(len(plan[0][1]) == 4 for plan in memory._state.stage._programs) == 1
+    assert sum(not plan[-1].changes for plan in memory._state.stage._programs) == 1
 
 
 @pytest.mark.parametrize(

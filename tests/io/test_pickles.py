@@ -203,9 +203,7 @@ def test_settings_records_and_limits():
 def test_a_memory():
     memory = jreplay.Memory(4, sampler=jreplay.Prioritized())
     memory.extend(np.arange(3), priority=np.arange(3))
-    data = pickle.dumps(memory)
-    assert b"jreplay:Memory" in data and b"jreplay._core" not in data
-    assert_same(pickle.loads(data).sample(8), memory.sample(8))
+    assert_same(reopened(memory).sample(8), memory.sample(8))
 
 
 @pytest.mark.parametrize("name", recipes.LEARNERS)

@@ -12,7 +12,7 @@ import pytest
 
 import jreplay
 from jreplay import ClosedError, Memory, RateLimit
-from jreplay._memory import limiter
+from jreplay._memory import gate
 from jreplay._memory.state import State
 
 BATCH = 8
@@ -101,8 +101,8 @@ def test_a_wait_raises_once_no_thread_is_left_that_could_end_it():
 
 
 def test_a_wait_outlasts_a_slow_thread_and_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(limiter, "_LONG_WAIT", 0.02)
-    monkeypatch.setattr(limiter, "_POLL", 0.005)
+    monkeypatch.setattr(gate, "_LONG_WAIT", 0.02)
+    monkeypatch.setattr(gate, "_POLL", 0.005)
     memory = Memory(64, samples_per_insert=RateLimit(1, tolerance=0))
     (earlier := threading.Thread(target=memory.add, args=(1,))).start()
     earlier.join()

@@ -13,7 +13,6 @@ import pytest
 
 import jreplay
 from jreplay import Memory
-from jreplay._memory import shell
 from tests.helpers.devices import cpus, over
 from tests.helpers.pytrees import assert_same
 
@@ -139,7 +138,7 @@ def test_an_empty_memory():
 
 @pytest.fixture
 def starts_small(monkeypatch):
-    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 4)
+    monkeypatch.setattr("jreplay._memory.options._FIRST_CAPACITY", 4)
 
 
 def test_without_a_capacity_it_grows_and_ids_stay_good(layout, starts_small):

@@ -10,7 +10,7 @@ import pytest
 
 import jreplay
 from jreplay import Memory
-from jreplay._memory import offloaded_state, shell, staging
+from jreplay._memory import codec, staging
 from jreplay._memory.storage import Compression, Directory
 from tests.helpers.scenario import (
     BATCH,
@@ -217,7 +217,7 @@ def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
     indirect=["layout"],
 )
 def test_longer_mixes_of_methods(rng, layout, view, sampler, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 128)
+    monkeypatch.setattr("jreplay._memory.options._FIRST_CAPACITY", 128)
     monkeypatch.setattr(staging, "_REPEATS", 4)
     rare = {60: "reload", 120: "resize", 180: "resize", 240: "set_sampler", 270: "set_sampler"}
     play(rng, view, sampler, tmp_path, 400, rare, **options)
@@ -244,8 +244,8 @@ def test_longer_mixes_of_methods(rng, layout, view, sampler, options, tmp_path, 
 def test_mixes_of_methods_outside_the_device(
     rng, storage, view, sampler, options, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(shell, "_FIRST_CAPACITY", 128)
-    monkeypatch.setattr(offloaded_state, "_LEAST_BETWEEN_SWEEPS", 4)
+    monkeypatch.setattr("jreplay._memory.options._FIRST_CAPACITY", 128)
+    monkeypatch.setattr(codec, "_LEAST_BETWEEN_SWEEPS", 4)
     for kind in (Compression, Directory):  # The scenario's leaves are single numbers.
         monkeypatch.setattr(kind, "least_bytes", 1)
     rare = {60: "reload", 120: "resize", 121: "resize"}

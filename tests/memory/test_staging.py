@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
 from jreplay import Memory
-from jreplay._memory import packing, program, staging, state
+from jreplay._memory import program, staging, state, writes
 from tests.helpers.compilations import compilations
 from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import pointers
@@ -85,7 +85,7 @@ def test_episodes_of_many_lengths_need_few_programs():
             memory.extend(jax.device_put(episode) if length % 2 else episode)
             stored += episode.tolist()
             assert int(memory.stats().size) == len(stored)
-    assert len(compiled) <= 4 + 1  # Lengths of 1, 4, 16 and 64, and `stats`.
+    assert len(compiled) <= 4 + 2  # Lengths of 1, 4, 16 and 64; `stats`; and 64 with `stats`.
     assert memory.contents().tolist() == stored
 
     id = np.asarray(memory.sample(32).id)
@@ -107,12 +107,12 @@ def test_large_arrays_stay_on_their_device_for_a_few_lengths(monkeypatch, runs):
             leaf.delete()
         stored = min(stored + length, 16)
         # On the device, a write also asks for its breaks. The host then asks where it left off.
-        assert len(runs) == min(2 * (length - 4), 2 * 4 + 1) and len(memory) == stored
+        assert len(memory) == stored and len(runs) == min(2 * (length - 4), 2 * 4 + 1)
     assert memory.contents().reward.tolist() == [9] * 6 + [10] * 10
 
 
 def test_a_long_extend_goes_in_parts(monkeypatch):
-    monkeypatch.setattr(packing, "MOST_BYTES", 4 * 9)
+    monkeypatch.setattr(writes, "MOST_BYTES", 4 * 9)
     memory, numbers = Memory(4, sampler=EXACT), np.arange(1, 12)
     memory.extend(numbers, mask=numbers != 10, priority=numbers)
     assert priorities(memory) == pytest.approx({n: n / 35 for n in (7, 8, 9, 11)}, abs=1e-5)

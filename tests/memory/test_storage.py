@@ -46,7 +46,7 @@ def assert_same(got, expected):
 
 
 def frame_pool(memory):
-    return memory._state.offload.pools[0]
+    return memory._state.codec.pools[0]
 
 
 def test_it_draws_what_a_plain_memory_does_and_moves_between_kinds(

@@ -1,0 +1,169 @@
+"""Who may use a memory: one thread of its process at a time, within the rate limit, while open."""
+
+import contextlib
+import logging
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+import jax
+
+from jreplay._base import versions
+from jreplay._base.signals import Deferred
+from jreplay._memory.limiter import ClosedError, RateLimit, check_number
+
+_LONG_WAIT = 10.0
+_POLL = 0.25
+"""A thread that ends wakes no one."""
+_OTHER = {"add": "sample", "sample": "add"}
+_GATES: weakref.WeakSet["Gate"] = weakref.WeakSet()
+_USE_THREADS = (
+    "Use threads, or send the steps to the memory's process through a queue. For a copy of its "
+    "own, let the other process use Memory.load or pickle.loads."
+)
+
+
+class Gate:
+    """Keeps threads that add and threads that sample in step, as Reverb's rate limiter does.
+
+    One of the two may always go on. But for `alone`, the caller of a method holds `lock`.
+    """
+
+    def __init__(self, limit: RateLimit | None, stored: int = 0) -> None:
+        self.lock: Any = threading.RLock()  # A signal handler may call while its thread holds this.
+        self.limit, self.is_closed = limit, False
+        self._changed = threading.Condition(self.lock)
+        self._blocked: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
+        """The threads that wait without a timeout."""
+        self._has_logged: set[str] = set()
+        self._added = self._drawn = 0
+        _GATES.add(self)
+        with self.lock:
+            self.restart(stored)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keeps out other threads, signal handlers, and any `jit` that is tracing the caller."""
+        is_traced = versions.is_transforming()
+        untraced = jax.core.eval_context() if is_traced else contextlib.nullcontext()
+        with self.lock, Deferred(), untraced:
+            self.check_open()
+            yield
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError("The memory is closed, and its data is gone. Make or load another.")
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._changed.notify_all()
+
+    def restart(self, stored: int) -> None:
+        """What is stored already counts toward the warm-up, and is no debt."""
+        if self.limit:
+            self._added, self._drawn = min(stored, self.limit.min_size), 0
+            self._changed.notify_all()
+
+    def count(self, *, added: int = 0, drawn: int = 0) -> None:
+        self._added += added
+        self._drawn += drawn
+        self._changed.notify_all()
+
+    def wait(self, method: str, timeout: float | None, is_empty: Callable[[], bool]) -> None:
+        """Returns when "add" or "sample" may go on. It lets go of the lock meanwhile."""
+        self.check_open()
+        if timeout is not None:
+            check_timeout(timeout, has_limit=self.limit is not None)
+        if self.limit is None:
+            return
+        thread, start, other = threading.current_thread(), time.monotonic(), _OTHER[method]
+        try:
+            while not self._may(method, self.limit, is_empty()):
+                waited = time.monotonic() - start
+                if timeout is None:
+                    self._blocked[method].add(thread)
+                    self._check_hope(method)
+                elif waited >= timeout:
+                    raise TimeoutError(
+                        f"{method} waited {timeout:g} s for {other}: {self._counts()}."
+                    )
+                if waited >= _LONG_WAIT and method not in self._has_logged:
+                    self._has_logged.add(method)
+                    logging.getLogger("jreplay").warning(
+                        "Memory.%s has waited %d s for another thread to call %s: %s.",
+                        *(method, waited, other, self._counts()),
+                    )
+                self._changed.wait(_POLL if timeout is None else min(_POLL, timeout - waited))
+        finally:
+            self._blocked[method].discard(thread)
+
+    def _may(self, method: str, limit: RateLimit, is_empty: bool) -> bool:
+        self.check_open()
+        if is_empty or self._added < limit.min_size:
+            return method == "add"
+        debt = limit.ratio * (self._added - limit.min_size) - self._drawn
+        return (debt if method == "add" else -debt) <= limit.tolerance
+
+    def _check_hope(self, method: str) -> None:
+        """Any thread that does not wait here too may yet end the wait."""
+        # `threading` lists only the threads that it made, and a main one that has run to its end.
+        idle = self._blocked[method] | {x for x in threading.enumerate() if not x.is_alive()}
+        if sys._current_frames().keys() <= {x.ident for x in idle}:
+            raise RuntimeError(
+                f"{method} would wait for ever: {self._counts()}, and no other thread is left to "
+                f"call {_OTHER[method]}. In one thread, leave out samples_per_insert and set the "
+                "ratio in your loop. With several, call close when the work is done."
+            )
+
+    def _counts(self) -> str:
+        return (
+            f"{self._added:,} items were added and {self._drawn:,} rows drawn, under {self.limit}"
+        )
+
+
+def check_timeout(timeout: Any, *, has_limit: bool) -> None:
+    """Accepts seconds, if there is a limit to wait for."""
+    if not (isinstance(timeout, float) and timeout == math.inf):
+        check_number("timeout", timeout)
+    if not has_limit:
+        raise ValueError(
+            "timeout limits the waits of samples_per_insert, which this memory has not. "
+            "Leave it out."
+        )
+
+
+def refuse_sending(kind: type) -> None:
+    """Makes `multiprocessing` refuse to send memories of this class."""
+
+    def refuse(_: Any) -> NoReturn:
+        fault = "A Memory cannot be passed to another process, which would change only a copy."
+        raise TypeError(f"{fault} {_USE_THREADS}")
+
+    ForkingPickler.register(kind, refuse)
+
+
+class _Inherited:
+    """In a forked child, this takes the place of the lock, which every method needs."""
+
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError(
+            f"This Memory belongs to the process that this one was forked from. {_USE_THREADS}"
+        )
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _disown() -> None:
+    for gate in _GATES:
+        gate.lock = _Inherited()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_disown)

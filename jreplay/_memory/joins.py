@@ -1,0 +1,82 @@
+"""Finds the steps that do not join their episode, as the buffer will, so that the tally knows."""
+
+import jax
+import numpy as np
+
+from jreplay._base.joins import differs
+from jreplay._base.schema import Schema
+from jreplay._memory.writes import Write, ends_of, leaf_numbers
+
+
+class Joins:
+    """Follows each stream's open episode.
+
+    Attributes:
+        obs: The numbers of the leaves of `obs`.
+        next_obs: Likewise.
+        newest: The flat leaves of each stream's last `next_obs`, or None while no episode is open.
+        is_open: `bool[streams]`.
+    """
+
+    def __init__(
+        self, schema: Schema, newest: list[np.ndarray] | None, is_open: np.ndarray
+    ) -> None:
+        self._numbers = numbers = leaf_numbers(schema)
+        self.obs, self.next_obs = jax.tree.leaves(numbers.obs), jax.tree.leaves(numbers.next_obs)
+        self.newest, self.is_open = newest, is_open
+
+    def follow(self, write: Write, ends: np.ndarray) -> np.ndarray | None:
+        """Moves past the write. Flags its breaks `[T, streams]`, or returns None if it has none."""
+        if self._is_plain_step(write, self.newest):
+            self.newest, self.is_open = [write.leaves[i] for i in self.next_obs], ~ends
+            return None
+        taken = write.taken(len(self.is_open))
+        is_open, expected, jumps = self._compare(write, self.newest)
+        self.newest, self.is_open = [leaf[-1].flatten() for leaf in expected], is_open[-1]
+        return taken & is_open[:-1] & jumps
+
+    def truncate(self, mask: np.ndarray) -> None:
+        self.is_open = self.is_open & ~mask
+
+    def continuing(self, write: Write, newest: list[np.ndarray] | None) -> np.ndarray:
+        """Flags the steps `[T, streams]` that would continue an episode from these observations."""
+        if self._is_plain_step(write, newest):
+            return self.is_open[None]
+        is_open, _, jumps = self._compare(write, newest)
+        return write.taken(len(self.is_open)) & is_open[:-1] & ~jumps
+
+    def _is_plain_step(self, write: Write, newest: list[np.ndarray] | None) -> bool:
+        """The usual case, quickly: each stream takes one step from just where it was."""
+        if write.steps > 1 or write.mask is not None:
+            return False
+        if newest is None or not np.count_nonzero(self.is_open):
+            return True
+        return [write.leaves[i].tobytes() for i in self.obs] == [x.tobytes() for x in newest]
+
+    def _compare(
+        self, write: Write, newest: list[np.ndarray] | None
+    ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+        """Returns `is_open` and `newest` over time, and flags the steps that start elsewhere."""
+        taken = write.taken(len(self.is_open))
+        is_open = over_time(self.is_open, ~ends_of(write, self._numbers), taken)[..., 0]
+        obs, next_obs = ([write.leaves[i] for i in side] for side in (self.obs, self.next_obs))
+        newest = newest or [leaf[: len(leaf) // write.steps] for leaf in obs]
+        expected = [over_time(*pair, taken) for pair in zip(newest, next_obs, strict=True)]
+        jumps = np.zeros_like(taken)
+        for given, wanted in zip(obs, expected, strict=True):
+            jumps |= differs(given.reshape(wanted[:-1].shape), wanted[:-1], leading=2)
+        return is_open, expected, jumps
+
+
+def over_time(first: np.ndarray, values: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    """Returns what each stream has before each step, and after the last: `[T + 1, streams, n]`.
+
+    It has `first` at the start, and then the value of the latest step that it has taken.
+    """
+    steps, streams = taken.shape
+    values = np.concatenate([first, values]).reshape(steps + 1, streams, -1)
+    if np.count_nonzero(taken) == taken.size:
+        return values
+    latest = np.zeros((steps + 1, streams), int)
+    latest[1:] = np.maximum.accumulate(taken * np.arange(1, steps + 1)[:, None])
+    return values[latest, np.arange(streams)]

@@ -1,0 +1,73 @@
+"""One batch from several memories."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from jreplay._base.records import Batch
+from jreplay._core import mixing, verbs
+from jreplay._memory.gate import Gate, check_timeout
+from jreplay._memory.inputs import to_host
+from jreplay._memory.keys import Keys
+from jreplay._memory.state import State
+
+
+class Source(Protocol):
+    """What mixing needs of a `Memory`."""
+
+    _gate: Gate
+    _keys: Keys
+    _state: State | None
+
+    def _existing(self, method: str) -> State: ...
+    def _is_empty(self) -> bool: ...
+    def _draw(self, key: np.ndarray, batch_size: Any, beta: Any) -> Batch: ...
+
+
+def sample(memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, timeout: Any) -> Batch:
+    """`Memory.sample_mixed`."""
+    if timeout is not None:
+        check_timeout(timeout, has_limit=any(memory._gate.limit for memory in memories))
+    # A wait must hold no other memory's lock. Sizes that are wrong are refused below.
+    for memory, size in zip(memories, np.ravel(sizes), strict=False):
+        if memory._gate.limit and size:
+            with memory._gate.lock:
+                memory._gate.wait("sample", timeout, memory._is_empty)
+    with _all_alone(memories):
+        # A memory without an example gives no rows, so any other can stand in for it.
+        known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
+        states = [memory._state or known for memory in memories]
+        configs, views = [x.stage.config for x in states], [x.view for x in states]
+        drawn = {
+            i: memories[i]._draw(memories[i]._keys.next(place=i), size, beta)
+            for i, size in mixing.batch_sizes(mixing.check_sizes(sizes, configs, views), batches)
+        }
+        batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
+        for i, part in drawn.items():
+            memories[i]._keys.advance()
+            memories[i]._gate.count(drawn=part.valid.size)
+        return batch
+
+
+def update(memories: Sequence[Source], id: Any, priority: Any, mask: Any) -> None:
+    """`Memory.update_mixed`."""
+    with _all_alone(memories):
+        ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(memories))
+        updates = [
+            (memory._existing("update_mixed"), own)
+            for memory, own in zip(memories, ids, strict=True)
+            if memory._state or own.any()
+        ]
+        for state, own in updates:
+            state.update(own, priority, mask)
+
+
+@contextlib.contextmanager
+def _all_alone(memories: Sequence[Source]) -> Iterator[None]:
+    """All threads take the locks in one order, so that none deadlocks."""
+    with contextlib.ExitStack() as stack:
+        for memory in sorted(memories, key=id):
+            stack.enter_context(memory._gate.alone())
+        yield

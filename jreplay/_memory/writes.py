@@ -1,0 +1,131 @@
+"""Steps on the host, from the user's arguments to the one call that writes a run of them."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jreplay._base import versions
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Step
+from jreplay._base.schema import Schema, is_key
+from jreplay._core import verbs
+from jreplay._core.buffer import Buffer, config_of
+from jreplay._core.config import Config
+from jreplay._memory.calls import Call, change, padded
+from jreplay._memory.inputs import to_host
+
+MOST_BYTES = 2**23
+"""The most that one write brings from the host. A longer `extend` goes in several."""
+
+
+class Write(NamedTuple):
+    """Checked steps `[T, streams]`, in flat NumPy arrays that nothing else refers to."""
+
+    steps: int
+    leaves: list[np.ndarray]
+    mask: np.ndarray | None = None
+    priority: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, steps: int, leaves: list[Any], mask: Any, priority: Any) -> "Write":
+        """Takes what `check_write` returned, on the host."""
+        return cls(steps, *jax.tree.map(flat, (leaves, mask, priority)))
+
+    def taken(self, streams: int) -> np.ndarray:
+        """Returns the mask as `[T, streams]`."""
+        shape = self.steps, streams
+        return np.ones(shape, bool) if self.mask is None else self.mask.reshape(shape)
+
+    def part(self, start: int, length: int) -> "Write":
+        def cut(column: np.ndarray) -> np.ndarray:
+            return column.reshape(self.steps, -1)[start : start + length].ravel()
+
+        return Write(min(length, self.steps - start), *jax.tree.map(cut, self[1:]))
+
+    def as_call(self, streams: int) -> Call:
+        """Masked steps fill the write up to a power of 4."""
+        if self.steps == 1:
+            return change(_write, self.leaves, self.mask, self.priority, steps=1)
+        length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
+        columns = self.leaves, self.taken(streams).ravel(), self.priority
+        if length > self.steps:
+            columns = jax.tree.map(lambda x: padded(x, len(x) // self.steps * length), columns)
+        return change(_write, *columns, steps=length)
+
+
+class Intake:
+    """Recognizes an item that needs no checks: NumPy arrays, just as they are stored."""
+
+    def __init__(self, config: Config) -> None:
+        self._structure, fields = config.schema.structure, config.schema.fields
+        self._usual = [(np.ndarray, x.dtype, config.streams + x.shape) for x in fields]
+
+    def exact(self, item: PyTree) -> Write | None:
+        try:
+            leaves = self._structure.flatten_up_to(item)
+            if [(type(x), x.dtype, x.shape) for x in leaves] != self._usual:
+                return None
+        except (ValueError, TypeError, AttributeError):
+            return None
+        return Write(1, list(map(np.ndarray.flatten, leaves)))
+
+
+def ends_of(write: Write, numbers: Step) -> np.ndarray:
+    """Flags the steps that end their episode. `numbers` is from `leaf_numbers`."""
+    terminated, truncated = write.leaves[numbers.terminated], write.leaves[numbers.truncated]
+    return np.logical_or(to_host(terminated), to_host(truncated)).ravel()
+
+
+def leaf_numbers(schema: Schema) -> PyTree:
+    """Returns an item with the number of each leaf in its place."""
+    return schema.structure.unflatten(range(len(schema.fields)))
+
+
+def flat(leaf: Any) -> np.ndarray:
+    """Returns a flat NumPy array. NumPy has no typed keys, so those come as their words."""
+    return to_host(jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf).ravel()
+
+
+def most_steps(config: Config) -> int:
+    """The longest write: a power of 4, so that it needs no padding."""
+    step_bytes = math.prod(config.streams) * (config.schema.nbytes + 5)  # With mask and priority.
+    fitting = max(MOST_BYTES // step_bytes, 1)
+    return 4 ** ((fitting.bit_length() - 1) // 2)
+
+
+def merged(staged: list[Write | Call], streams: int) -> list[Write | Call]:
+    """Makes one write of each run of writes that all have priorities, or all have none."""
+    runs: list[list[Any]] = []
+    earlier = None
+    for call in staged:
+        kind = call.priority is None if isinstance(call, Write) else None
+        if kind is None or kind is not earlier:
+            runs.append([])
+        runs[-1].append(call)
+        earlier = kind
+    return [run[0] if len(run) == 1 else _joined(run, streams) for run in runs]
+
+
+def _joined(run: list[Write], streams: int) -> Write:
+    steps, leaves, masks, priorities = zip(*run, strict=True)
+    is_masked = any(mask is not None for mask in masks)
+    return Write(
+        sum(steps),
+        list(map(np.concatenate, zip(*leaves, strict=True))),
+        np.concatenate([write.taken(streams) for write in run], axis=None) if is_masked else None,
+        None if priorities[0] is None else np.concatenate(priorities),
+    )
+
+
+def _write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, steps: int) -> Buffer:
+    config = config_of(buffer)
+    lead, items = (steps, *config.streams), []
+    for field, leaf in zip(config.schema.fields, leaves, strict=True):
+        if is_key(field.dtype):
+            words = field.dtype.itemsize // leaf.dtype.itemsize
+            leaf = versions.wrap_key_data(leaf.reshape(-1, words), field.dtype)
+        items.append(leaf.reshape(lead + field.shape))
+    mask, priority = jax.tree.map(lambda column: column.reshape(lead), (mask, priority))
+    return verbs.write(buffer, items, mask, priority, timed=True)
