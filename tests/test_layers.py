@@ -97,8 +97,9 @@ def test_a_planted_fault_is_found(name, line, fault):
         (r"\._(shard|config|stacked)\b|\b_(shard|config)=", "_core/"),
         (r"__version_info__|\.__version__", "_base/versions.py"),
         (r"platform_dependent|by_platform|is Layout\.|default_backend\(\) ==", "_kernels/"),
+        (r"optimization_barrier|\b(materialize|once|in_halves|largest_in_stack)\(", "_kernels/"),
     ],
-    ids=["private fields of a buffer", "checks of versions", "platforms"],
+    ids=["private fields of a buffer", "checks of versions", "platforms", "tricks for a compiler"],
 )
 def test_one_part_alone_knows_of(pattern, owner):
     users = [name for name, source in SOURCES.items() if re.search(pattern, source)]

@@ -11,7 +11,7 @@ from jreplay._base import checks, versions
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
-from jreplay._kernels import Layout
+from jreplay._kernels import Layout, ceil_div
 from jreplay._views.base import View
 
 
@@ -81,7 +81,7 @@ def check_streams(streams: Any) -> Shape:
 def check_capacity(capacity: Any, streams: Shape, view: View) -> int:
     """Returns the slots that each stream gets."""
     total, number = checks.whole_number("capacity", capacity), math.prod(streams)
-    slots, least = -(-total // number), view._least_slots()
+    slots, least = ceil_div(total, number), view._least_slots()
     if slots < least:
         raise ValueError(
             f"capacity={total} leaves {slots} slots for each of {number} streams, but one window "

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jreplay._kernels import ceil_div
 from jreplay._stores.tape import FIRST, STEP, Extent, TapeCensus
 
 _MOST_WASTE = 0.05
@@ -106,7 +107,7 @@ def _way_on(
     """Names a capacity that keeps everything or, if there is none, one that is filled."""
     if not plan(held).left_out:
         while plan(slots).left_out:
-            slots += -(-slots // 8)
+            slots += ceil_div(slots, 8)
         return f"Each split of an episode takes slots. With capacity={slots * streams}, all fit."
     while (tried := plan(slots)).is_wasteful:
         longest = max(map(_slots_of, tried.hands))

@@ -17,24 +17,24 @@ from jreplay._base.schema import FLAG, Schema, Shape
 from jreplay._core.config import Config
 from jreplay._kernels import (
     NOWHERE,
+    Changes,
     Layout,
+    apply_at,
     count,
-    in_chunks,
+    index_where,
     iota,
+    is_last,
     largest_and_counts,
-    materialize,
-    only_last,
-    put,
-    put_before_reading,
-    put_distinct,
+    put_largest,
+    put_scalars,
     running_max,
     take,
 )
 from jreplay._samplers.base import Draw, Sampler
-from jreplay._stores.base import Store, WriteResult
-from jreplay._stores.columns import Columns
+from jreplay._stores.base import Store
+from jreplay._stores.columns import with_layout
 from jreplay._stores.eviction import WhenFull
-from jreplay._stores.ring import Ring
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import Saved, elsewhere, nested, per_slot
 from jreplay._stores.table import Table
 from jreplay._stores.tape import Tape
@@ -44,8 +44,8 @@ COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
 _MOST = 2**31 - 1
 
 
-def _refresh(index: Any, sampler: Sampler, priority: jax.Array, ring: Ring, at: jax.Array) -> Any:
-    position = materialize(at.reshape(-1))
+def _refresh(index: Any, inputs: tuple[Sampler, jax.Array, Ring], position: jax.Array) -> Any:
+    sampler, priority, ring = inputs
     return sampler._refresh(index, position, priority, ring.is_ready(position))
 
 
@@ -88,11 +88,11 @@ class Shard(Saved):
     def empty(cls, config: Config, view: View, sampler: Sampler, when_full: WhenFull) -> Self:
         streams, slots, peers = config.local_streams, config.slots, config.peers
         rule = when_full._rule(peers.index() * streams + iota(streams), slots)
-        store = view._store(config.schema.tree(), streams, slots, rule, config.layout)
+        store = view._store(config.schema.tree(), streams, slots, rule)
         return cls(
             view=view,
             sampler=sampler,
-            store=store,
+            store=with_layout(store, config.layout),
             priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
             index=sampler._empty(store.ring, config.layout),
             max_priority=jnp.float32(1),
@@ -109,33 +109,12 @@ class Shard(Saved):
             extra += jnp.where(counter == COUNTERS.index(name), jnp.asarray(amount, jnp.int32), 0)
         return self.replace(ignored=self.ignored + jnp.minimum(extra, _MOST - self.ignored))
 
-    def _refreshed(self, touched: jax.Array | None) -> Self:
-        """Tells the sampler the present state of these positions."""
+    def _refreshed(self, touched: jax.Array | None, changes: Changes | None = None) -> Self:
+        """Tells the sampler the present state of these positions, or of those that changed."""
         if touched is None or self.priority is None:
             return self
-        index = _refresh(self.index, self.sampler, self.priority, self.store.ring, touched)
-        return self.replace(index=index)
-
-    def _caught_up(self, old: Ring, touched: jax.Array | None, steps: int) -> Self:
-        """`_refreshed`, after so many steps. Of a long window's positions, most are as before."""
-        chunk = max(4 * steps * old.streams, 32)
-        if touched is None or self.priority is None or touched.size <= 4 * chunk:
-            return self._refreshed(touched)
-
-        def whole(index: Any, inputs: Any) -> Any:
-            sampler, priority, ring, _, touched = inputs
-            return _refresh(index, sampler, priority, ring, touched)
-
-        def part(index: Any, inputs: Any, n: jax.Array) -> Any:
-            sampler, priority, ring, old, _ = inputs
-            return _refresh(index, sampler, priority, ring, ring.changes_since(old)[1](n))
-
-        ring = self.store.ring
-        inputs, length = (
-            (self.sampler, self.priority, ring, old, touched),
-            ring.changes_since(old)[0],
-        )
-        return self.replace(index=in_chunks(part, whole, self.index, inputs, length, chunk))
+        inputs = self.sampler, self.priority, self.store.ring
+        return self.replace(index=apply_at(_refresh, self.index, inputs, touched, changes))
 
     def reindexed(self, layout: Layout) -> Self:
         """Builds the sampler's index from the raw priorities."""
@@ -153,23 +132,28 @@ class Shard(Saved):
         if steps > 1 and not is_constant:
             inputs = leaves, mask, priority
             return lax.scan(lambda shard, x: (shard.write(*x, schema, 1), None), self, inputs)[0]
-        lead = (steps, self.store.ring.streams)
-        items, mask, lost = _as_items(schema, lead, leaves, mask)
-        store, written = self.view._write(self.store, items, mask, lost)
-        misfits = written.breaks + (0 if lost is None else count(lost))
+        items, mask, lost = _as_items(schema, (steps, self.store.ring.streams), leaves, mask)
+        cuts = self.view._cuts(self.store, items, mask, lost)
+        store, written = self.store.write(items, mask if lost is None else mask & ~lost, cuts)
+        misfits = (0 if cuts is None else cuts.breaks) + (0 if lost is None else count(lost))
         shard = self.replace(store=store).counted(rejected=written.rejected, misfits=misfits)
+        return shard._prioritized(written, priority, initial, before=self.store.ring)
+
+    def _prioritized(self, written: WriteResult, priority: Any, initial: Any, before: Ring) -> Self:
+        """Gives the new entries their priorities, and tells the sampler what the write changed."""
         if self.priority is None:
-            return shard
+            return self
+        shard, shape = self, written.position.shape
         if priority is None or not self.sampler._uses_priorities:
-            priority = jnp.full(lead, self.max_priority if initial is None else initial)
+            priority = jnp.full(shape, self.max_priority if initial is None else initial)
         else:
-            shard, priority = shard._accept(
-                written, jnp.abs(_as_priorities(priority, lead)), initial
-            )
-        stored = put_before_reading(self.priority, written.position, priority, put_distinct)
+            given = jnp.abs(_as_priorities(priority, shape))
+            shard, priority = self._accept(written, given, initial)
+        stored = put_scalars(self.priority, written.position, priority)
         shard = shard.replace(priority=stored)
         if written.touched is not None:
-            return shard._caught_up(self.store.ring, written.touched, steps)
+            changes = self.store.ring.changes_since(before, steps=len(written.position))
+            return shard._refreshed(written.touched, changes)
         position = written.position.reshape(-1)
         index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
         return shard.replace(index=index)
@@ -189,7 +173,7 @@ class Shard(Saved):
         """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""
         assert isinstance(self.store, Tape)
         items, mask, _ = _as_items(schema, (steps, self.store.ring.streams), leaves, mask)
-        return self.store.cuts(items, mask, jnp.zeros_like(mask), check_joins=True).before
+        return self.store.cuts(items, mask, None, check_joins=True).before
 
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
         """Every shard gets all ids, and finds its own among them."""
@@ -200,12 +184,9 @@ class Shard(Saved):
         position = self._position_of(id)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
-        position = materialize(jnp.where(fresh & finite, position, NOWHERE))
+        position = index_where(fresh & finite, position)
         priority = jnp.where(fresh & finite, jnp.abs(priority), 0)
-        # Writing zero and then the maximum gives repeated ids the same winner on every backend.
-        stored = put(
-            put(self.priority, position, jnp.zeros_like(priority)), position, priority, "max"
-        )
+        stored = put_largest(self.priority, position, priority)
         flags = named & ~fresh, fresh & ~finite
         largest, stale, nonfinite = largest_and_counts(self.max_priority, priority, *flags)
         return self.replace(
@@ -224,8 +205,7 @@ class Shard(Saved):
             key = jax.random.fold_in(key, self.peers.index())
         draw = self.sampler._draw(self.index, self.store.ring, key, size, beta, self.peers)
         if (is_possible := self.view._can_read(**overrides)) is not None:
-            nothing = Draw(jnp.asarray(NOWHERE), jnp.float32(0), jnp.float32(0))
-            draw = jax.tree.map(lambda x, y: jnp.where(is_possible, x, y), draw, nothing)
+            draw = draw._replace(valid=draw.valid & is_possible)
         return self._batch(draw, jax.random.fold_in(key, 0), overrides)
 
     def read(self, id: jax.Array, key: Any) -> Batch:
@@ -242,7 +222,7 @@ class Shard(Saved):
         if lost is not None:
             misfits, row = count(lost & (row != NOWHERE)), jnp.where(lost, NOWHERE, row)
         named = self._is_own(id) & mask.reshape(len(id), -1).any(axis=1)
-        shard = self.replace(store=self.store.rewrite(materialize(only_last(row)), values))
+        shard = self.replace(store=self.store.rewrite(index_where(is_last(row), row), values))
         return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
 
     def entries(self, id: jax.Array | None = None) -> Entries:
@@ -253,7 +233,8 @@ class Shard(Saved):
         return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
 
     def _entries_at(self, position: jax.Array) -> Entries:
-        valid, age = position != NOWHERE, self.store.age_of(position)
+        valid = position != NOWHERE
+        age = self.store.rule.age_of(self.store.ring, position)
         id, stream = self._identify(position)
         priority = jnp.float32(1) if self.priority is None else take(self.priority, position)
         return Entries(
@@ -273,15 +254,19 @@ class Shard(Saved):
         position = self.store.listed_positions()
         return jnp.where(position == NOWHERE, 0, take(chance, position))
 
+    @property
+    def _prefixes(self) -> int:
+        return self.store.rule.id_prefixes(self.store.ring)
+
     def _first_prefix(self) -> jax.Array:
         """Users' ids number the prefixes over all shards, from 1. An id of zeros names nothing."""
-        return 1 + self.peers.index() * self.store.id_prefixes
+        return 1 + self.peers.index() * self._prefixes
 
     def _prefix(self, id: jax.Array) -> jax.Array:
         return id[:, 0].astype(jnp.int32) - self._first_prefix()
 
     def _position_of(self, id: jax.Array) -> jax.Array:
-        return materialize(self.store.position_of(self._prefix(id), id[:, 1]))
+        return self.store.rule.position_of(self.store.ring, self._prefix(id), id[:, 1])
 
     def _is_own(self, id: jax.Array) -> jax.Array:
         """Flags the ids of this shard, so that only one shard counts a stale id.
@@ -290,33 +275,33 @@ class Shard(Saved):
         """
         if not self.peers.axes:
             return id[:, 0] != 0
-        prefix, is_last = self._prefix(id), self.peers.index() == self.peers.count - 1
-        return (prefix >= 0) & (is_last | (prefix < self.store.id_prefixes))
+        prefix, is_last_shard = self._prefix(id), self.peers.index() == self.peers.count - 1
+        return (prefix >= 0) & (is_last_shard | (prefix < self._prefixes))
 
     def _identify(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The ids and the streams that users see, with zeros for `NOWHERE`."""
         ring, valid = self.store.ring, position != NOWHERE
-        prefix, serial = self.store.id_of(position)
+        prefix, serial = self.store.rule.id_of(ring, position)
         id = jnp.stack([(prefix + self._first_prefix()).astype(jnp.uint32), serial], axis=1)
         stream = ring.stream_of(position) + self.peers.index() * ring.streams
         return jnp.where(valid[:, None], id, 0), jnp.where(valid, stream, 0)
 
     def _batch(self, draw: Draw, key: Any, overrides: dict[str, Any]) -> Batch:
-        position = materialize(draw.position)
+        position = index_where(draw.valid, draw.position)
         id, stream = self._identify(position)
         return Batch(
             data=self.view._read(self.store, position, key, **overrides),
             id=id,
             stream=stream,
-            probability=draw.probability,
-            weight=draw.weight,
+            probability=jnp.where(draw.valid, draw.probability, 0),
+            weight=jnp.where(draw.valid, draw.weight, 0),
             valid=position != NOWHERE,
         )
 
     def _certain(self, position: jax.Array, key: Any = None) -> Batch:
         """A batch of rows that were asked for, and not drawn."""
-        one = (position != NOWHERE).astype(jnp.float32)
-        return self._batch(Draw(position, one, one), key, {})
+        one = jnp.float32(1)
+        return self._batch(Draw(position, position != NOWHERE, one, one), key, {})
 
     def pop(self, number: int) -> tuple[Self, Batch]:
         store, position = self.store.pop(number)
@@ -324,7 +309,8 @@ class Shard(Saved):
 
     def truncate(self, mask: jax.Array | None) -> Self:
         store, touched = self.store.truncate(_as_flags(mask, (self.store.ring.streams,)))
-        return self.replace(store=store)._caught_up(self.store.ring, touched, 1)
+        changes = store.ring.changes_since(self.store.ring, steps=1)
+        return self.replace(store=store)._refreshed(touched, changes)
 
     def cleared(self, layout: Layout) -> Self:
         return self.replace(
@@ -354,13 +340,7 @@ class Shard(Saved):
         return self.replace(sampler=sampler, priority=priority).reindexed(layout)
 
     def with_layout(self, layout: Layout) -> Self:
-        def is_columns(node: Any) -> bool:
-            return isinstance(node, Columns)
-
-        store = jax.tree.map(
-            lambda x: x.with_layout(layout) if is_columns(x) else x, self.store, is_leaf=is_columns
-        )
-        return self.replace(store=store).reindexed(layout)
+        return self.replace(store=with_layout(self.store, layout)).reindexed(layout)
 
     def size(self) -> jax.Array:
         return self.peers.sum(self.store.ring.size())

@@ -3,62 +3,35 @@
 Two things vary. A buffer's `Layout` decides the shapes of its arrays when it is made, and any
 layout is right on any device. A kernel without state has forms with equal results, and
 `by_platform` picks one when the program is lowered. Nothing outside this package names
-a platform.
+a platform or steers a compiler: what it exports is named for what it computes.
 """
 
-from jreplay._kernels.chunks import in_chunks
-from jreplay._kernels.cpu import fetch, fetch_windows, in_halves, materialize
-from jreplay._kernels.gpu import largest_and_counts, once, store_together
+# ruff: noqa: F401
+from jreplay._kernels.changes import Changes, apply_at
+from jreplay._kernels.cpu import fetch, fetch_windows
+from jreplay._kernels.cursor import Cursor
+from jreplay._kernels.gpu import both, largest_and_counts
 from jreplay._kernels.indexing import (
     NOWHERE,
+    ceil_div,
     count,
     first_true,
+    index_where,
     iota,
-    only_last,
+    is_last,
     put,
     put_all,
-    put_before_reading,
     put_distinct,
+    put_largest,
+    put_scalars,
     running_max,
     running_sum,
     take,
+    wrap,
 )
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
 from jreplay._kernels.search import find_bin
 from jreplay._kernels.shuffle import shuffle_prefix
-from jreplay._kernels.tree import LARGEST, SegmentTree, mass_of
-from jreplay._kernels.writing import finished, in_place
-
-__all__ = [
-    "LARGEST",
-    "NOWHERE",
-    "UPKEEP_SCOPE",
-    "Layout",
-    "Order",
-    "SegmentTree",
-    "count",
-    "fetch",
-    "fetch_windows",
-    "find_bin",
-    "finished",
-    "first_true",
-    "in_chunks",
-    "in_halves",
-    "in_place",
-    "iota",
-    "largest_and_counts",
-    "mass_of",
-    "materialize",
-    "once",
-    "only_last",
-    "put",
-    "put_all",
-    "put_before_reading",
-    "put_distinct",
-    "running_max",
-    "running_sum",
-    "shuffle_prefix",
-    "store_together",
-    "take",
-]
+from jreplay._kernels.tree import LARGEST, SegmentTree, mass_of, set_leaves
+from jreplay._kernels.writing import finished, in_place, put_counters

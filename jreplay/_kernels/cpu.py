@@ -9,26 +9,13 @@ from jax import lax
 
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._kernels.indexing import NOWHERE, count, iota, take
+from jreplay._kernels.indexing import NOWHERE, ceil_div, count, iota, take
 from jreplay._kernels.platforms import by_platform
 from jreplay._kernels.stacks import largest_in_stack
 
 _MOST_ROWS = 1024
 _CACHE_LINE = 64
 _FEW = 16
-
-
-def materialize(value: jax.Array) -> jax.Array:
-    """Returns the value, computed once.
-
-    XLA repeats arithmetic inside every kernel that reads it, but never a gather. A gather that must
-    first work out its indices runs ten times slower than one that only reads them.
-    """
-    return by_platform(value, cpu=_gathered) if value.size else value
-
-
-def _gathered(value: jax.Array) -> jax.Array:
-    return take(value, iota(len(value)))
 
 
 def fetch(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -88,7 +75,7 @@ def in_halves(function: Callable[..., PyTree], state: PyTree, *rows: jax.Array |
     size = len(jax.tree.leaves(rows)[0])
     if not versions.CPU_FUSES_LOOPS or not 4 <= size <= _MOST_ROWS:
         return function(state, *rows)
-    half = -(-size // 2)
+    half = ceil_div(size, 2)
 
     def scanned(state: PyTree, *rows: jax.Array | None) -> PyTree:
         halves = jax.tree.map(lambda x: jnp.stack([x[:half], x[-half:]]), rows)

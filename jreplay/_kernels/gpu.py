@@ -11,25 +11,8 @@ from jax.custom_batching import custom_vmap
 
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._kernels.indexing import count
+from jreplay._kernels.indexing import count, materialize
 from jreplay._kernels.platforms import by_platform
-
-
-def store_together(counters: PyTree, size: jax.Array) -> PyTree:
-    """Returns new values of integer counters `[streams]` that were computed from each other.
-
-    `size` is any one of them that is never negative.
-
-    XLA:GPU computes them in one kernel, but cannot let it overwrite the old values that it reads.
-    So it would copy each counter into place with a launch of its own. A second kernel that adds the
-    same zero to all of them puts them there at once.
-    """
-    return by_platform(counters, size, plain=lambda counters, _: counters, gpu=_plus_zero)
-
-
-def _plus_zero(counters: PyTree, size: jax.Array) -> PyTree:
-    counters, size = lax.optimization_barrier((counters, size))
-    return jax.tree.map(lambda leaf: leaf + jnp.minimum(size, 0).astype(leaf.dtype), counters)
 
 
 def once(value: PyTree) -> PyTree:
@@ -39,6 +22,15 @@ def once(value: PyTree) -> PyTree:
     merge with their neighbours.
     """
     return by_platform(value, gpu=lax.optimization_barrier)
+
+
+def both(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns `a & b`, for flags that come from reading arrays which the program goes on to change.
+
+    They are read once, here. A later kernel that read them again would have to copy them.
+    """
+    flags = a & b
+    return once(materialize(flags.ravel())).reshape(flags.shape)
 
 
 def largest_and_counts(start: jax.Array, values: jax.Array, *flags: jax.Array) -> list[jax.Array]:

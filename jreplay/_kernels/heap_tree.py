@@ -18,9 +18,9 @@ from jax import lax
 from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import static
-from jreplay._kernels.cpu import fetch, materialize
-from jreplay._kernels.indexing import NOWHERE, iota, put, put_before_reading, take
-from jreplay._kernels.tree import JITTER, LARGEST, SegmentTree, strata
+from jreplay._kernels.cpu import fetch
+from jreplay._kernels.indexing import NOWHERE, ceil_div, iota, materialize, put, put_scalars, take
+from jreplay._kernels.tree import JITTER, SegmentTree, blank, strata
 
 _ARITY = 4
 _BLOCK_BITS = 4
@@ -83,16 +83,16 @@ class Tree(SegmentTree):
     leaves: jax.Array
     nodes: jax.Array
     depth: int = static()
-    least: bool = static()
 
     @classmethod
     def empty(cls, leaves: int, *, least: bool = False) -> Self:
-        blocks, depth, blank = -(-leaves // _BLOCK), 1, LARGEST if least else 0
+        blocks, depth = ceil_div(leaves, _BLOCK), 1
         while _ARITY**depth < blocks:
             depth += 1
+        nodes = _first_node(depth) + ceil_div(blocks, _ARITY) * _ARITY
         return cls(
-            leaves=jnp.full(blocks * _BLOCK, blank, jnp.float32),
-            nodes=jnp.full(_first_node(depth) + -(-blocks // _ARITY) * _ARITY, blank, jnp.float32),
+            leaves=jnp.full(blocks * _BLOCK, blank(least), jnp.float32),
+            nodes=jnp.full(nodes, blank(least), jnp.float32),
             depth=depth,
             least=least,
         )
@@ -101,12 +101,8 @@ class Tree(SegmentTree):
     def root(self) -> jax.Array:
         return take(self.nodes, jnp.int32(_ROOT))
 
-    @property
-    def _combine(self) -> Callable[..., jax.Array]:
-        return lax.min if self.least else lax.add
-
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
-        tree = self.replace(leaves=put_before_reading(self.leaves, leaf, value))
+        tree = self.replace(leaves=put_scalars(self.leaves, leaf, value, may_repeat=True))
         if len(leaf) * _BLOCK >= len(self.leaves):  # Cheaper to visit every node once.
             return tree.replace(nodes=tree._all_nodes())
         block = jnp.where(leaf == NOWHERE, 0, leaf >> _BLOCK_BITS)
@@ -117,8 +113,8 @@ class Tree(SegmentTree):
         for depth in reversed(range(self.depth + 1)):
             level = _fold(self._combine, _columns(level))
             nodes = lax.dynamic_update_slice(nodes, level, (_first_node(depth),))
-            padding, blank = (0, -len(level) % _ARITY), LARGEST if self.least else 0
-            level = jnp.pad(level, padding, constant_values=blank).reshape(-1, _ARITY)
+            padding = (0, -len(level) % _ARITY)
+            level = jnp.pad(level, padding, constant_values=blank(self.least)).reshape(-1, _ARITY)
         return nodes
 
     def _nodes_above(self, block: jax.Array) -> jax.Array:

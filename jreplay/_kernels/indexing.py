@@ -43,6 +43,24 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
     return rows[: index.size].reshape(index.shape + array.shape[1:])
 
 
+def materialize(value: jax.Array) -> jax.Array:
+    """Returns the value, computed once.
+
+    XLA repeats arithmetic inside every kernel that reads it, but never a gather. A gather that must
+    first work out its indices runs ten times slower than one that only reads them.
+    """
+    return by_platform(value, cpu=_gathered) if value.size else value
+
+
+def _gathered(value: jax.Array) -> jax.Array:
+    return take(value, iota(len(value)))
+
+
+def index_where(condition: jax.Array, index: jax.Array) -> jax.Array:
+    """Returns the indices, with `NOWHERE` where the condition fails, for gathers and scatters."""
+    return materialize(jnp.where(condition, index, NOWHERE))
+
+
 def put(array: jax.Array, index: jax.Array, values: jax.Array, how: str = "set") -> jax.Array:
     """Writes `values` at `index`, which may repeat. An index out of range writes nothing.
 
@@ -82,16 +100,23 @@ def _put_each(array: jax.Array, writes: Sequence[tuple[jax.Array, jax.Array]]) -
     return array
 
 
-def put_before_reading(
-    array: jax.Array, index: jax.Array, values: jax.Array, write: Callable[..., jax.Array] = put
-) -> jax.Array:
-    """`put` or `put_distinct`, for a vector that the same verb goes on to read.
+def put_largest(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """`put`, for values of at least 0. Where an index repeats, the largest wins on any backend."""
+    return put(put(array, index, jnp.zeros_like(values)), index, values, "max")
 
-    In or before the user's `lax.cond`, XLA:CPU would copy it, unless it is written in two steps.
+
+def put_scalars(
+    vector: jax.Array, index: jax.Array, values: jax.Array, *, may_repeat: bool = False
+) -> jax.Array:
+    """`put_distinct`, or with `may_repeat` a `put`, of one number at each index of any shape.
+
+    In or before the user's `lax.cond`, XLA:CPU would copy a vector that the same verb goes on to
+    read, unless it is written in two steps.
     """
+    write: Callable[..., jax.Array] = put if may_repeat else put_distinct
     if versions.CPU_ORDERS_WRITES:
-        return write(array, index, values)
-    return by_platform(array, index.reshape(-1), values.reshape(-1), plain=write, cpu=_put_twice)
+        return write(vector, index, values)
+    return by_platform(vector, index.reshape(-1), values.reshape(-1), plain=write, cpu=_put_twice)
 
 
 def _put_twice(array: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
@@ -114,11 +139,21 @@ def _scatter(
     return _SCATTERS[how](array, index, rows, axes, unique_indices=is_distinct, mode="drop")
 
 
-def only_last(index: jax.Array) -> jax.Array:
-    """Replaces each index of a vector that comes again later with `NOWHERE`."""
+def is_last(index: jax.Array) -> jax.Array:
+    """Flags each index of a vector that does not come again later."""
     ordered, order = lax.sort((index, iota(len(index))), is_stable=True)
     repeats = jnp.append(ordered[:-1] == ordered[1:], False)
-    return jnp.where(put_distinct(jnp.zeros_like(repeats), order, repeats), NOWHERE, index)
+    return ~put_distinct(jnp.zeros_like(repeats), order, repeats)
+
+
+def wrap(index: jax.Array, length: int) -> jax.Array:
+    """`index % length` for an index less than one lap out of range: cheaper than dividing."""
+    return jnp.where(index < 0, index + length, jnp.where(index >= length, index - length, index))
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    """Divides, and rounds up."""
+    return -(-number // divisor)
 
 
 def iota(length: int) -> jax.Array:

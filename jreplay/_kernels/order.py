@@ -20,9 +20,17 @@ from jax import lax
 from jreplay._base import versions
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, static
-from jreplay._kernels.cpu import materialize
 from jreplay._kernels.gpu import once
-from jreplay._kernels.indexing import NOWHERE, iota, put, put_distinct, running_sum, take
+from jreplay._kernels.indexing import (
+    NOWHERE,
+    ceil_div,
+    iota,
+    materialize,
+    put,
+    put_distinct,
+    running_sum,
+    take,
+)
 from jreplay._kernels.platforms import by_platform
 from jreplay._kernels.search import bisect, count_up_to_each
 
@@ -208,7 +216,7 @@ class Order(Node):
             return self._sorted_anew(put(self.key, position, key))
         if len(position) <= _CHUNK or not self.logs:
             return self._edit(position, key)
-        chunks = -(-len(position) // _CHUNK)
+        chunks = ceil_div(len(position), _CHUNK)
         padding = (0, -len(position) % chunks)
         rows = [
             jnp.pad(x, padding, constant_values=NOWHERE).reshape(chunks, -1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._kernels.gpu import once
-from jreplay._kernels.indexing import count, iota, running_sum, take
+from jreplay._kernels.indexing import ceil_div, count, iota, running_sum, take
 from jreplay._kernels.platforms import by_platform
 
 IsBefore = Callable[..., jax.Array]
@@ -24,20 +24,23 @@ def find_bin(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     if len(sizes) == 1:
         return jnp.zeros_like(n), n
+    by_rows, by_halves = (functools.partial(_find_by, way) for way in (_search_by_rows, _halve))
     if len(sizes) <= _FEW:
-        return by_platform(sizes, n, plain=_find_by_rows, gpu=_find_bin_by_bin, cpu=_find_at_once)
-    return by_platform(sizes, n, plain=_find_by_rows, cpu=_find_by_bisection)
+        return by_platform(sizes, n, plain=by_rows, gpu=_find_bin_by_bin, cpu=_find_at_once)
+    return by_platform(sizes, n, plain=by_rows, cpu=by_halves)
+
+
+def _find_by(
+    search: Callable[..., jax.Array], sizes: jax.Array, n: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    ends = running_sum(sizes)
+    found = search(lambda i, n: take(ends, i) <= n, len(sizes) - 1, n)
+    return found, n - take(ends - sizes, found)
 
 
 def _find_at_once(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
     ends = running_sum(sizes)
     found = count(ends[:-1, None] <= n[None], axis=0)
-    return found, n - take(ends - sizes, found)
-
-
-def _find_by_bisection(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    ends = running_sum(sizes)
-    found = bisect(lambda i, n: take(ends, i) <= n, len(sizes) - 1, n)
     return found, n - take(ends - sizes, found)
 
 
@@ -49,12 +52,6 @@ def _find_bin_by_bin(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Arr
         found += (rest >= 0).astype(jnp.int32)
         index = jnp.where(rest >= 0, rest, index)
     return found, index
-
-
-def _find_by_rows(sizes: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    ends = running_sum(sizes)
-    found = _search_by_rows(lambda i, n: take(ends, i) <= n, len(sizes) - 1, n)
-    return found, n - take(ends - sizes, found)
 
 
 def bisect(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
@@ -79,8 +76,8 @@ def _halve(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
 
 def _search_by_rows(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
     """Each kernel tries a whole row of evenly spaced indices, where bisection tries one."""
-    turns = -(-length.bit_length() // _MOST_BITS_A_TURN)
-    bits = -(-length.bit_length() // turns)
+    turns = ceil_div(length.bit_length(), _MOST_BITS_A_TURN)
+    bits = ceil_div(length.bit_length(), turns)
     found = jnp.zeros(sought[0].shape, jnp.int32)
     for turn in reversed(range(turns)):
         stride = 1 << bits * turn
@@ -102,7 +99,7 @@ def count_up_to_each(marks: jax.Array, length: int) -> jax.Array:
 
     if len(marks) * _ROW >= length:
         return count_up_to(iota(length))
-    rows = -(-length // _ROW)
+    rows = ceil_div(length, _ROW)
     in_marked_rows = (marks // _ROW * _ROW)[:, None] + iota(_ROW)[None]
     counts = count_up_to(jnp.concatenate([iota(rows) * _ROW - 1, in_marked_rows.reshape(-1)]))
     before = counts[:rows]

@@ -11,8 +11,7 @@ from jax import lax
 
 from jreplay._base import random_bits, versions
 from jreplay._base.peers import mark_varying
-from jreplay._kernels.cpu import materialize
-from jreplay._kernels.indexing import NOWHERE, iota, put, take
+from jreplay._kernels.indexing import NOWHERE, iota, materialize, put, take
 from jreplay._kernels.platforms import by_platform
 
 

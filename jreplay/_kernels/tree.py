@@ -5,14 +5,17 @@ would drift until the root is negative.
 """
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
-from jreplay._base.pytree import Node
+from jreplay._base.pytree import Node, PyTree, static
+from jreplay._kernels.cpu import in_halves
 
 JITTER = 2.0**-14
 """A float32 target tells apart only 2**24 values, so on its way down it gets new random bits. They
@@ -25,6 +28,12 @@ LARGEST = np.finfo(np.float32).max
 class SegmentTree(Node):
     """Each node holds the sum of its children or, if the tree's `least` is set, their minimum."""
 
+    least: bool = static()
+
+    @property
+    def _combine(self) -> Callable[..., jax.Array]:
+        return lax.min if self.least else lax.add
+
     @property
     def root(self) -> jax.Array:
         raise NotImplementedError
@@ -36,6 +45,30 @@ class SegmentTree(Node):
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:
         """Returns leaves `[size]` drawn in proportion to their values, and their chances."""
         raise NotImplementedError
+
+
+def blank(least: bool) -> ArrayLike:
+    """Returns the value of an empty leaf or node."""
+    return LARGEST if least else 0
+
+
+def set_leaves(
+    trees: PyTree, values_of: Callable[..., PyTree], leaf: jax.Array, *rows: jax.Array | None
+) -> PyTree:
+    """Sets the same leaves `[K]` of several trees, each to its part of the values.
+
+    `values_of(trees, leaf, *rows)` may be asked for only some of the K rows at a time.
+    """
+
+    def set_some(trees: PyTree, leaf: jax.Array, *rows: jax.Array | None) -> PyTree:
+        return jax.tree.map(
+            lambda tree, value: tree.set(leaf, value),
+            trees,
+            values_of(trees, leaf, *rows),
+            is_leaf=lambda node: isinstance(node, SegmentTree),
+        )
+
+    return in_halves(set_some, trees, leaf, *rows)
 
 
 def mass_of(base: jax.Array, exponent: ArrayLike, positions: int) -> jax.Array:

@@ -21,10 +21,9 @@ from jax import lax
 
 from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
-from jreplay._base.pytree import static
 from jreplay._kernels.gpu import once
-from jreplay._kernels.indexing import NOWHERE, iota, take
-from jreplay._kernels.tree import JITTER, LARGEST, SegmentTree, strata
+from jreplay._kernels.indexing import NOWHERE, ceil_div, iota, take
+from jreplay._kernels.tree import JITTER, SegmentTree, blank, strata
 
 _TOP_WIDTH = 128
 _MOST_TOP_NODES = 2**15
@@ -34,17 +33,16 @@ class WideTree(SegmentTree):
     """The tree of the GPU and TPU layouts."""
 
     levels: tuple[jax.Array, ...]
-    least: bool = static()
 
     @classmethod
     def empty(cls, leaves: int, arity: int, *, least: bool = False) -> Self:
         """The arity is a power of two."""
         shapes, nodes = [], leaves
         while nodes > _MOST_TOP_NODES:
-            nodes = -(-nodes // arity)
+            nodes = ceil_div(nodes, arity)
             shapes.append((nodes, arity))
-        shapes.append((-(-nodes // _TOP_WIDTH), _TOP_WIDTH))
-        levels = (jnp.full(shape, LARGEST if least else 0, jnp.float32) for shape in shapes)
+        shapes.append((ceil_div(nodes, _TOP_WIDTH), _TOP_WIDTH))
+        levels = (jnp.full(shape, blank(least), jnp.float32) for shape in shapes)
         return cls(levels=tuple(levels), least=least)
 
     @property
@@ -62,8 +60,8 @@ class WideTree(SegmentTree):
             if len(leaf) < len(below):
                 levels.append(_put(level, node, self._parents(take(below, node))))
             else:  # It is cheaper to visit every row once.
-                padding, blank = (0, level.size - len(below)), LARGEST if self.least else 0
-                parents = jnp.pad(self._parents(below), padding, constant_values=blank)
+                padding = (0, level.size - len(below))
+                parents = jnp.pad(self._parents(below), padding, constant_values=blank(self.least))
                 levels.append(parents.reshape(level.shape))
         return self.replace(levels=tuple(levels))
 
@@ -73,7 +71,7 @@ class WideTree(SegmentTree):
         Unlike a reduction, this has a fixed order, and fuses into the scatter of its result.
         """
         while half := rows.shape[1] // 2:
-            rows = (lax.min if self.least else lax.add)(rows[:, :half], rows[:, half:])
+            rows = self._combine(rows[:, :half], rows[:, half:])
         return rows[:, 0]
 
     def draw(self, key: jax.Array, size: int, stratified: bool) -> tuple[jax.Array, jax.Array]:

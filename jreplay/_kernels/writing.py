@@ -75,6 +75,23 @@ def _after(counters: PyTree, earlier: PyTree) -> PyTree:
     return lax.cond(false, never, unchanged, counters)
 
 
+def put_counters(state: PyTree, size: jax.Array) -> PyTree:
+    """Ends a write that computed the state's counters from each other: puts them over the old ones.
+
+    `size` is any one of them that is never negative.
+
+    XLA:GPU computes them in one kernel, but cannot let it overwrite the old values that it reads.
+    So it would copy each counter into place with a launch of its own. A second kernel that adds the
+    same zero to all of them puts them there at once.
+    """
+
+    def plus_zero(counters: PyTree) -> PyTree:
+        counters, late_size = lax.optimization_barrier((counters, size))
+        return jax.tree.map(lambda x: x + jnp.minimum(late_size, 0).astype(x.dtype), counters)
+
+    return state.with_stream_arrays(by_platform(state.stream_arrays(), gpu=plus_zero))
+
+
 def finished(state: PyTree) -> PyTree:
     """Returns the state, once all work on it is done. XLA:CPU needs only `in_place` for that."""
     return by_platform(state, plain=lax.optimization_barrier, cpu=unchanged)

@@ -13,14 +13,15 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Setting, static
-from jreplay._kernels import NOWHERE, Layout
+from jreplay._kernels import Layout
 from jreplay._stores.ring import Ring
 
 
 class Draw(NamedTuple):
-    """Arrays `[B]`. A row with nothing to draw has `NOWHERE` and zeros."""
+    """Arrays `[B]`, or scalars for all rows. A row that is not valid may hold anything else."""
 
     position: jax.Array
+    valid: jax.Array
     probability: jax.Array
     weight: jax.Array
 
@@ -128,6 +129,4 @@ def weighted(
     """Returns the draw with importance weights, which are 1 at the chance `unit`."""
     # Dividing first keeps the power finite.
     weight = (jnp.where(valid, unit, 1) / jnp.where(valid, chance, 1)) ** beta
-    return Draw(
-        jnp.where(valid, position, NOWHERE), chance / peers.count, jnp.where(valid, weight, 0)
-    )
+    return Draw(position, valid, chance / peers.count, weight)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import LARGEST, Layout, SegmentTree, in_halves, mass_of, take
+from jreplay._kernels import LARGEST, Layout, SegmentTree, mass_of, set_leaves, take
 from jreplay._samplers.base import WeightedSampler
 from jreplay._stores.ring import Ring
 
@@ -73,22 +73,21 @@ class Prioritized(WeightedSampler):
     def _refresh(
         self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
     ) -> Masses:
-        def refresh(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
+        def leaves(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
             raw = take(priority, position)
             base = raw + self.eps
             drawn = base > 0 if ready is None else ready & (base > 0)
-            if isinstance(index, MassesAndMaxima):
-                # The root is never NaN. Asking makes this write wait until the last one has read
-                # the tree. Otherwise XLA would copy it.
-                negated = jnp.where(drawn & ~jnp.isnan(index.negated.root), -raw, LARGEST)
-                index = index.replace(negated=index.negated.set(position, negated))
             mass = mass_of(base, self.alpha, len(priority))
-            minima = index.minima and index.minima.set(position, jnp.where(drawn, mass, LARGEST))
-            return index.replace(
-                sums=index.sums.set(position, jnp.where(drawn, mass, 0)), minima=minima
-            )
+            minima = index.minima and jnp.where(drawn, mass, LARGEST)
+            values = index.replace(sums=jnp.where(drawn, mass, 0), minima=minima)
+            if not isinstance(index, MassesAndMaxima):
+                return values
+            # The root is never NaN. Asking makes this write wait until the last one has read the
+            # tree. Otherwise XLA would copy it.
+            drawn &= ~jnp.isnan(index.negated.root)
+            return values.replace(negated=jnp.where(drawn, -raw, LARGEST))
 
-        return in_halves(refresh, index, position, ready)
+        return set_leaves(index, leaves, position, ready)
 
     def _initial_priority(self, index: Masses, peers: Peers) -> jax.Array | None:
         if not isinstance(index, MassesAndMaxima):

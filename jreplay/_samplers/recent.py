@@ -12,7 +12,7 @@ from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
 from jreplay._kernels import find_bin, iota, take
 from jreplay._samplers.base import Draw, Sampler, rarest_drawn, weighted
-from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.ring import Ring
 
 _TICKETS = 2**30
 """The streams share so many tickets by their masses. Integers add up exactly, however many."""
@@ -78,12 +78,9 @@ class Recent(Sampler):
         stream, _ = find_bin(tickets, random_bits.below(words, total))
         ready = take(ring.ready, stream)
         back = random_bits.geometric(age_key, self._rate, ready, ring.slots)
-        position = stream * ring.slots + wrap(
-            take(ring.tail, stream) + ready - 1 - back, ring.slots
-        )
-        share = take(tickets, stream).astype(jnp.float32) / jnp.maximum(total, 1).astype(
-            jnp.float32
-        )
+        position = ring.position_at(stream, ready - 1 - back)
+        own_tickets = take(tickets, stream).astype(jnp.float32)
+        share = own_tickets / jnp.maximum(total, 1).astype(jnp.float32)
         chance = share * self._decay(back) / self._sum_of_decays(jnp.maximum(ready, 1))
         beta = self.beta if beta is None else beta
         return weighted(position, chance, chance > 0, rarest_drawn(chance, peers), beta, peers)

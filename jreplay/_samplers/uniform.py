@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import static
-from jreplay._kernels import NOWHERE, iota, shuffle_prefix
+from jreplay._kernels import iota, shuffle_prefix
 from jreplay._samplers.base import Draw, Sampler
 from jreplay._stores.ring import Ring
 
@@ -47,10 +47,6 @@ class Uniform(Sampler):
             n, valid = random_bits.below(words, stored), jnp.full(size, stored > 0)
         else:
             n, valid = shuffle_prefix(words, stored), iota(size) < stored
-        local = (stored.astype(jnp.float32)) * peers.count
+        local = stored.astype(jnp.float32) * peers.count
         weight = local / peers.sum(stored).astype(jnp.float32) if peers.axes else jnp.float32(1)
-        return Draw(
-            jnp.where(valid, ring.nth_ready(n), NOWHERE),
-            jnp.where(valid, 1 / local, 0),
-            jnp.where(valid, weight, 0),
-        )
+        return Draw(ring.nth_ready(n), valid, 1 / local, weight)

@@ -84,7 +84,7 @@ def _read(array: jax.Array | None, row: jax.Array, field: Field, windows: bool) 
 class Columns(Node):
     """Arrays `[rows + 1, ...]`. The last row stays zero: reading `NOWHERE` gives padding for free.
 
-    The layout may store a field's rows flat and padded. A field without elements has no array,
+    `with_layout` may store a field's rows flat and padded. A field without elements has no array,
     because Orbax refuses empty ones.
     """
 
@@ -92,12 +92,10 @@ class Columns(Node):
     schema: Schema = static()
 
     @classmethod
-    def zeros(cls, fields: PyTree, rows: int, layout: Layout) -> Self:
+    def zeros(cls, fields: PyTree, rows: int) -> Self:
         schema = Schema.of(fields)
         arrays = tuple(
-            jnp.zeros((rows + 1, *layout.row_shape(x.shape)), _column_dtype(x.dtype))
-            if x.size
-            else None
+            jnp.zeros((rows + 1, *x.shape), _column_dtype(x.dtype)) if x.size else None
             for x in map(encoded, schema.fields)
         )
         return cls(arrays=arrays, schema=schema)
@@ -136,18 +134,24 @@ class Columns(Node):
             _read(array, row, field, windows) for array, field in pairs
         )
 
-    def with_layout(self, layout: Layout) -> Self:
-        """Returns the same rows, stored in another layout's shapes."""
-
-        def stored(array: jax.Array | None, field: Field) -> jax.Array | None:
-            if array is None:
-                return None
-            shape = encoded(field).shape
-            return _padded(_unpadded(array, array.shape[:1], shape), 1, layout.row_shape(shape))
-
-        return self.replace(arrays=tuple(map(stored, self.arrays, self.schema.fields)))
-
     def moved(self, source: jax.Array) -> Self:
         """Returns new columns whose row `i` is this one's row `source[i]`."""
         source = jnp.append(source, NOWHERE)
         return self.replace(arrays=jax.tree.map(lambda array: take(array, source), self.arrays))
+
+
+def with_layout(store: PyTree, layout: Layout) -> PyTree:
+    """Returns a store with the same rows in all its columns, stored in the layout's shapes."""
+
+    def stored(array: jax.Array | None, field: Field) -> jax.Array | None:
+        if array is None:
+            return None
+        shape = encoded(field).shape
+        return _padded(_unpadded(array, array.shape[:1], shape), 1, layout.row_shape(shape))
+
+    def laid_out(part: Any) -> Any:
+        if not isinstance(part, Columns):
+            return part
+        return part.replace(arrays=tuple(map(stored, part.arrays, part.schema.fields)))
+
+    return jax.tree.map(laid_out, store, is_leaf=lambda part: isinstance(part, Columns))

@@ -10,7 +10,7 @@ from jax import lax
 from jreplay._base.joins import differs
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
-from jreplay._kernels import NOWHERE, first_true, iota, materialize, once, put_distinct, running_max
+from jreplay._kernels import NOWHERE, both, count, first_true, iota, put_distinct, running_max
 
 
 class Cuts(NamedTuple):
@@ -22,16 +22,19 @@ class Cuts(NamedTuple):
     """`bool[T, streams]`: the step is the last before such a one."""
     stored: jax.Array
     """`bool[streams]`: the newest stored step is."""
+    breaks: jax.Array
+    """How many steps did not join the episode that was open, apart from those that are lost."""
 
 
 def find_cuts(
-    steps: Step, mask: jax.Array, lost: jax.Array, is_open: jax.Array, newest: PyTree | None
+    steps: Step, mask: jax.Array, lost: jax.Array | None, is_open: jax.Array, newest: PyTree | None
 ) -> Cuts:
     """A step that is `lost` continues nothing. Nor does one whose obs is not the one before it.
 
     `is_open` and the `newest` observations are `[streams]`. Without those, nothing is compared.
     """
     length, streams = mask.shape
+    lost = jnp.zeros_like(mask) if lost is None else lost
     # The time of the step before: -1 for a stored one whose episode is open, and else -2.
     time = jnp.where(mask, iota(length)[:, None], -2)
     previous, _ = running_max(is_open.astype(jnp.int32) - 2, time)
@@ -45,14 +48,14 @@ def find_cuts(
             jumps = jnp.where(is_first, jumps, _differ(steps.obs, _at(steps.next_obs, previous), 2))
         fails |= jumps
     has_ended = _at(steps.terminated | steps.truncated | lost, previous)
-    before = mask & fails & jnp.where(is_first, previous == -1, ~has_ended)
-    # The observations are read once, here. A later kernel that read them again would copy them.
-    before = once(materialize(before.ravel())).reshape(mask.shape)
+    finds_open = jnp.where(is_first, previous == -1, ~has_ended)
+    before = both(mask & fails, finds_open)
+    breaks = count(before & ~lost)
     if length == 1:
-        return Cuts(before, jnp.zeros_like(before), before[0])
+        return Cuts(before, jnp.zeros_like(before), before[0], breaks)
     last = jnp.where(before & ~is_first, previous * streams + iota(streams)[None], NOWHERE)
     after = put_distinct(jnp.zeros_like(before).ravel(), last.ravel(), before.ravel())
-    return Cuts(before, after.reshape(mask.shape), (before & is_first).any(axis=0))
+    return Cuts(before, after.reshape(mask.shape), (before & is_first).any(axis=0), breaks)
 
 
 def _at(steps: PyTree, time: jax.Array) -> PyTree:

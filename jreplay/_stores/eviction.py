@@ -8,28 +8,31 @@ import jax.numpy as jnp
 from jreplay._base import checks
 from jreplay._base.pytree import Setting
 from jreplay._kernels import count, running_sum
-from jreplay._stores.base import WriteResult
-from jreplay._stores.ring import Ring
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import Saved
 
 
 class Rule(Saved):
-    """The part of a `Table` that decides where new items go. By default they replace the oldest."""
+    """Decides where new entries go, and so what their ids are. This one replaces the oldest."""
 
     def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
         ring, position = ring.push(mask)
         return self, ring, WriteResult(mask, position)
 
     def age_of(self, ring: Ring, position: jax.Array) -> jax.Array | None:
+        """How many entries of the same stream are newer; None if the rule keeps no order."""
         return ring.age_of(position)
 
     def id_prefixes(self, ring: Ring) -> int:
+        """How many values the first word of an id can take."""
         return ring.streams
 
     def id_of(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An int32 prefix and a uint32 serial number that together no other entry ever has."""
         return ring.id_of(position)
 
     def position_of(self, ring: Ring, prefix: jax.Array, serial: jax.Array) -> jax.Array:
+        """The position of the entry with this id, or `NOWHERE` if it cannot be drawn any more."""
         return ring.position_of(prefix, serial)
 
     def cleared(self) -> Self:

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks, random_bits
-from jreplay._kernels import NOWHERE, iota, only_last, put, running_sum, take
-from jreplay._stores.base import WriteResult
+from jreplay._kernels import NOWHERE, index_where, iota, is_last, put, running_sum, take
 from jreplay._stores.eviction import Rule, WhenFull
-from jreplay._stores.ring import Ring
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import per_slot, per_stream
 
 
@@ -80,7 +79,8 @@ class ReservoirRule(Rule):
             writes=put(self.writes, position, jnp.ones_like(low), "add"),
         )
         ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
-        return rule, ring, WriteResult(admitted, jax.vmap(only_last, 1, 1)(position))
+        survives = jax.vmap(is_last, 1, 1)(position)
+        return rule, ring, WriteResult(admitted, jnp.where(survives, position, NOWHERE))
 
     def age_of(self, ring: Ring, position: jax.Array) -> None:
         return None
@@ -92,9 +92,7 @@ class ReservoirRule(Rule):
         return position, take(self.writes, position)
 
     def position_of(self, ring: Ring, prefix: jax.Array, serial: jax.Array) -> jax.Array:
-        return jnp.where(
-            ring.is_ready(prefix) & (take(self.writes, prefix) == serial), prefix, NOWHERE
-        )
+        return index_where(ring.is_ready(prefix) & (take(self.writes, prefix) == serial), prefix)
 
     def cleared(self) -> Self:
         # No offer has the number 0, so its random bits are free to seed the next filling.

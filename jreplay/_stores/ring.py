@@ -12,21 +12,37 @@ Entries become ready, and leave, in the order they came. So three counters per s
 the drawable set, whatever the view, and it has no holes.
 """
 
-from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import static
-from jreplay._kernels import NOWHERE, find_bin, iota, running_sum, take
+from jreplay._kernels import (
+    NOWHERE,
+    Changes,
+    Cursor,
+    find_bin,
+    index_where,
+    iota,
+    running_sum,
+    take,
+    wrap,
+)
 from jreplay._stores.saved import Saved, per_stream
 
 
-def wrap(index: jax.Array, length: int) -> jax.Array:
-    """`index % length` for an index less than one lap out of range: cheaper than dividing."""
-    return jnp.where(index < 0, index + length, jnp.where(index >= length, index - length, index))
+class WriteResult(NamedTuple):
+    """What a write of `[T, streams]` items did to the ring."""
+
+    admitted: jax.Array
+    """`bool[T, streams]`: the item became an entry, if only until a later item of the call."""
+    position: jax.Array
+    """`int32[T, streams]`: where that entry is now, or `NOWHERE`."""
+    touched: jax.Array | None = None
+    """Positions that may have changed; None if only `position` did, and is ready at once."""
+    rejected: jax.Array | int = 0
 
 
 class Ring(Saved):
@@ -90,6 +106,10 @@ class Ring(Saved):
         """How many entries of the same stream are newer."""
         return take(self.held, self.stream_of(position)) - 1 - self.offset_of(position)
 
+    def position_at(self, stream: jax.Array, offset: jax.Array) -> jax.Array:
+        """The inverse of `stream_of` and `offset_of`."""
+        return stream * self.slots + wrap(take(self.tail, stream) + offset, self.slots)
+
     def is_ready(self, position: jax.Array) -> jax.Array:
         inside = (position >= 0) & (position < self.positions)
         return inside & (self.offset_of(position) < take(self.ready, self.stream_of(position)))
@@ -103,32 +123,22 @@ class Ring(Saved):
         """The inverse of `id_of`; `NOWHERE` if the entry has left."""
         offset = serial - take(self.serial, stream)
         ready = take(self.ready, stream).astype(jnp.uint32)
-        slot = wrap(take(self.tail, stream) + offset.astype(jnp.int32), self.slots)
         found = (stream >= 0) & (stream < self.streams) & (offset < ready)
-        return jnp.where(found, stream * self.slots + slot, NOWHERE)
+        return index_where(found, self.position_at(stream, offset.astype(jnp.int32)))
 
     def nth_ready(self, n: jax.Array) -> jax.Array:
         """The positions of the n-th ready entries, `[B]`, counted stream by stream."""
-        stream, offset = find_bin(self.ready, n)
-        return stream * self.slots + wrap(take(self.tail, stream) + offset, self.slots)
+        return self.position_at(*find_bin(self.ready, n))
 
-    def changes_since(self, old: Self) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-        """Counts the entries that have left or become ready, and says where the n-th of them are.
-
-        From that number on, the positions are `NOWHERE`.
-        """
+    def changes_since(self, old: Self, steps: int) -> Changes:
+        """The positions of the entries that have left or become ready, in so many steps."""
         left = (self.serial - old.serial).astype(jnp.int32)
         stayed = jnp.maximum(old.ready - left, 0)
         sizes = jnp.concatenate([jnp.minimum(left, old.ready), self.ready - stayed])
-        starts = jnp.concatenate([old.tail, wrap(self.tail + stayed, self.slots)])
-        total = jnp.sum(sizes, dtype=jnp.int32)
-
-        def nth(n: jax.Array) -> jax.Array:
-            run, offset = find_bin(sizes, n)
-            slot = wrap(take(starts, run) + offset, self.slots)
-            return jnp.where(n < total, wrap(run, self.streams) * self.slots + slot, NOWHERE)
-
-        return total, nth
+        first_slot = jnp.concatenate([old.tail, wrap(self.tail + stayed, self.slots)])
+        start = jnp.tile(iota(self.streams) * self.slots, 2)
+        first = Cursor(start=start, row=first_slot, valid=sizes > 0, rows=self.slots)
+        return Changes(first, sizes, usual=steps * self.streams)
 
     def drop(self, number: jax.Array) -> Self:
         """Removes each stream's `number` oldest entries."""

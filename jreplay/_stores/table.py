@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels import NOWHERE, Layout, iota
-from jreplay._stores.base import Store, WriteResult
+from jreplay._kernels import NOWHERE, iota, wrap
+from jreplay._stores.base import Store
 from jreplay._stores.columns import Columns
+from jreplay._stores.cuts import Cuts
 from jreplay._stores.eviction import Rule
-from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import data, nested
 
 
@@ -21,23 +22,20 @@ class Table(Store):
     rule: Rule = nested()
 
     @classmethod
-    def empty(cls, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Self:
+    def empty(cls, fields: PyTree, streams: int, slots: int, rule: Rule) -> Self:
         return cls(
             ring=Ring.empty(streams, slots, waits=False),
-            columns=Columns.zeros(fields, streams * slots, layout),
+            columns=Columns.zeros(fields, streams * slots),
             rule=rule,
         )
 
-    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
+    def write(self, items: PyTree, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
         rule, ring, written = self.rule.admit(self.ring, mask)
         columns = self.columns.write((written.position, items))
         return self.replace(ring=ring, columns=columns, rule=rule), written
 
     def rewrite(self, row: jax.Array, values: PyTree) -> Self:
         return self.replace(columns=self.columns.rewrite(row, values))
-
-    def truncate(self, mask: jax.Array) -> tuple[Self, None]:
-        return self, None
 
     def next_row(self) -> jax.Array:
         """The row of its own that each stream writes next, unless the rule picks another."""
@@ -60,12 +58,6 @@ class Table(Store):
     def cleared(self) -> Self:
         return self.replace(ring=self.ring.cleared(), rule=self.rule.cleared())
 
-    def check_resize(self, slots: int) -> None:
-        self.rule.check_resize(self.ring, slots)
-
-    def check_deal(self, dropped: int) -> None:
-        self.rule.check_deal(dropped)
-
     def taking_over(self, old: Self, slots: jax.Array) -> Self:
         return self.replace(rule=old.rule)
 
@@ -73,19 +65,6 @@ class Table(Store):
         ring, source = self.ring.resized(slots)
         rule = self.rule.resized(ring)
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
-
-    def age_of(self, position: jax.Array) -> jax.Array | None:
-        return self.rule.age_of(self.ring, position)
-
-    @property
-    def id_prefixes(self) -> int:
-        return self.rule.id_prefixes(self.ring)
-
-    def id_of(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.rule.id_of(self.ring, position)
-
-    def position_of(self, prefix: jax.Array, serial: jax.Array) -> jax.Array:
-        return self.rule.position_of(self.ring, prefix, serial)
 
     def in_use(self, slot: jax.Array) -> jax.Array:
         ring = self.ring

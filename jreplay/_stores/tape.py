@@ -20,29 +20,27 @@ from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Step
 from jreplay._kernels import (
     NOWHERE,
-    Layout,
+    Cursor,
+    ceil_div,
     count,
     first_true,
     iota,
-    materialize,
     put_all,
-    put_before_reading,
+    put_counters,
     put_distinct,
+    put_scalars,
     running_max,
     running_sum,
-    store_together,
     take,
 )
-from jreplay._stores.base import Store, WriteResult
 from jreplay._stores.columns import Columns
-from jreplay._stores.cursor import Cursor, last_rows, newest_rows, nth_rows
 from jreplay._stores.cuts import Cuts, find_cuts
-from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.reel import Reel
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import data, per_slot, per_stream
 
 # The bits of a row's marks. ORIGIN is a stream's very first row.
 STEP, TERMINATED, TRUNCATED, FIRST, ORIGIN = 1, 2, 4, 8, 16
-_COUNTERS = ("ring", "clock", "head", "stored", "elapsed")
 
 
 def has(marks: jax.Array, bit: int) -> jax.Array:
@@ -74,7 +72,7 @@ class Extent:
         """The most entries that so many consecutive rows of one window can have."""
         # Across episode ends, each episode of one step has an entry and takes two rows.
         spacing = min(self.stride, 2) if self.crosses else self.stride
-        return -(-rows // spacing)
+        return ceil_div(rows, spacing)
 
 
 class TapeCensus(NamedTuple):
@@ -89,8 +87,8 @@ class TapeCensus(NamedTuple):
     newest_obs: PyTree
 
 
-class Tape(Store):
-    """Each stream has as many rows as the ring has slots, and keeps its newest observations."""
+class Tape(Reel):
+    """The rows are observations, each with the step that leaves it, if there is one."""
 
     obs: Columns = data("obs")
     reward: Columns = data("reward")
@@ -104,21 +102,19 @@ class Tape(Store):
     clock: jax.Array = per_stream("clock")
     """`uint32[streams]`: the rows ever written. It wraps; only differences are used."""
     head: jax.Array = per_stream("newest_row")
-    """`int32[streams]`: the newest row."""
     stored: jax.Array = per_stream("rows")
-    """`int32[streams]`: the rows in use."""
     elapsed: jax.Array = per_stream("episode_steps")
     """`int32[streams]`: the steps of the open episode, less any whole strides past one window."""
     extent: Extent = static()
 
     @classmethod
-    def empty(cls, fields: Step, streams: int, rows: int, extent: Extent, layout: Layout) -> Self:
+    def empty(cls, fields: Step, streams: int, rows: int, extent: Extent) -> Self:
         total, zeros = streams * rows, jnp.zeros(streams, jnp.int32)
         return cls(
             ring=Ring.empty(streams, rows, waits=extent.ahead > 1),
-            obs=Columns.zeros(fields.obs, total, layout),
-            reward=Columns.zeros(fields.reward, total, layout),
-            other=Columns.zeros((fields.action, fields.extras), total, layout),
+            obs=Columns.zeros(fields.obs, total),
+            reward=Columns.zeros(fields.reward, total),
+            other=Columns.zeros((fields.action, fields.extras), total),
             marks=jnp.zeros(total + 1, jnp.uint8),
             anchor=jnp.zeros(total, jnp.uint32),
             clock=jnp.zeros(streams, jnp.uint32),
@@ -132,12 +128,10 @@ class Tape(Store):
 
     def cursor(self, position: jax.Array) -> Cursor:
         """The rows of these entries; not valid for `NOWHERE`."""
-        stream, rows = self.ring.stream_of(position), self.ring.slots
-        row_zero = self.clock - self.head.astype(jnp.uint32)
-        row = (take(self.anchor, position) - take(row_zero, stream)).astype(jnp.int32)
-        return Cursor(
-            materialize(stream * rows), materialize(wrap(row, rows)), position != NOWHERE, rows
-        )
+        stream = self.ring.stream_of(position)
+        clock_at_row_zero = self.clock - self.head.astype(jnp.uint32)
+        row = (take(self.anchor, position) - take(clock_at_row_zero, stream)).astype(jnp.int32)
+        return Cursor.at(stream, row, position != NOWHERE, self.ring.slots)
 
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())
@@ -160,32 +154,23 @@ class Tape(Store):
                 cursor = cursor.moved(jnp.maximum(too_early, 0))
             else:
                 cursor = cursor.only(too_early <= 0)
-        return self.obs.read(materialize(cursor.flat()))
-
-    def _newest(self) -> Cursor:
-        return newest_rows(self.head, self.stored, self.ring.slots)
+        return self.obs.read(cursor.indices())
 
     def _newest_obs(self) -> PyTree:
         return self.obs.read(self._newest().flat())
 
-    def in_use(self, slot: jax.Array) -> jax.Array:
-        return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
-
     def oldest_first(self) -> tuple[jax.Array, jax.Array]:
         ring, marks = self.ring, self.census().marks
         offset, position = ring.band(0, ring.slots)
-        row = (iota(ring.streams) * ring.slots + self.stored - 1)[None] - self._age(position)
-        row = jnp.where(offset < ring.held[None], row, NOWHERE)
+        newest = iota(ring.streams) * ring.slots + self.stored - 1
+        row = jnp.where(offset < ring.held[None], newest[None] - self._age(position), NOWHERE)
         by_row = put_distinct(jnp.full_like(position, NOWHERE).reshape(-1), row, position)
         return by_row.reshape(marks.shape), has(marks, STEP)
-
-    def space(self) -> jax.Array:
-        return self.ring.slots - self.stored
 
     def census(self) -> TapeCensus:
         return TapeCensus(
             stored=self.stored,
-            marks=self.marks_at(last_rows(self._newest(), self.stored, self.ring.slots)),
+            marks=self.marks_at(self._last_rows(self.ring.slots)),
             elapsed=self.elapsed,
             has_entries=self.ring.held > 0,
             oldest_entry_age=self._age(self.ring.band(0, 1)[1])[0],
@@ -193,7 +178,7 @@ class Tape(Store):
         )
 
     def listing(self, n: jax.Array) -> tuple[Step, jax.Array]:
-        cursor = nth_rows(self._newest(), self.stored, n)
+        cursor = self._oldest().nth(self.stored, n)
         row = cursor.flat()
         marks = take(self.marks, row)
         # The last step of an open episode is marked too, or the next stream would continue it.
@@ -212,13 +197,11 @@ class Tape(Store):
 
     # Writing
 
-    def cuts(self, items: Step, mask: jax.Array, lost: jax.Array, check_joins: bool) -> Cuts:
+    def cuts(self, items: Step, mask: jax.Array, lost: jax.Array | None, check_joins: bool) -> Cuts:
         newest = self._newest_obs() if check_joins else None
         return find_cuts(items, mask, lost, self.elapsed > 0, newest)
 
-    def write(
-        self, items: Step, mask: jax.Array, cuts: Cuts | None = None
-    ) -> tuple[Self, WriteResult]:
+    def write(self, items: Step, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
         """Stores steps `[T, streams]` with one scatter per array.
 
         Say that a stream's head is the row of observation a1, in an open episode. It is given the
@@ -240,16 +223,10 @@ class Tape(Store):
         # A step adds its next_obs to the tape, and an episode's first step its obs as well.
         first = mask & (time == 0)
         added = running_sum(mask.astype(jnp.int32) + first.astype(jnp.int32))
-        total, rows = added[-1], self.ring.slots
-
-        def row(after_head: jax.Array, where: jax.Array) -> jax.Array:
-            index = lax.rem(self.head[None] + after_head, jnp.int32(rows))
-            survives = where & (total[None] - after_head < rows)
-            return jnp.where(survives, iota(self.ring.streams)[None] * rows + index, NOWHERE)
-
-        here = row(added - 1, mask)
+        total = added[-1]
+        here = self._new_rows(added - 1, total, mask)
         # Two writes to one row must be avoided, because an accelerator lets either win.
-        ahead = row(added, ends | (mask & (added == total[None])))
+        ahead = self._new_rows(added, total, ends | (mask & (added == total[None])))
         marks = (
             STEP
             | _bit(items.terminated, TERMINATED)
@@ -259,31 +236,26 @@ class Tape(Store):
         )
         new_marks = [(here, marks), (ahead, jnp.zeros_like(marks))]
         if cuts is not None:
-            last_step = self._last_step(cuts.stored & (total + 1 < rows))[None]
+            last_step = self._last_step(cuts.stored & (total + 1 < self.ring.slots))[None]
             new_marks.insert(0, (last_step, take(self.marks, last_step) | TRUNCATED))
         admitted = mask & (lax.rem(time, jnp.int32(self.extent.stride)) == 0)
         ring, position = self.ring.push(admitted)
         now = self.clock[None] + (added - 1).astype(jnp.uint32)
-        tape = self.replace(
+        tape = self._advanced(total).replace(
             ring=ring,
             obs=self.obs.write((here, items.obs), (ahead, items.next_obs)),
             reward=self.reward.write((here, items.reward), (ahead, None)),
             other=self.other.write((here, (items.action, items.extras)), (ahead, None)),
             marks=put_all(self.marks, new_marks),
-            anchor=put_before_reading(self.anchor, position, now, put_distinct),
+            anchor=put_scalars(self.anchor, position, now),
             clock=self.clock + total.astype(jnp.uint32),
-            head=lax.rem(self.head + total, jnp.int32(rows)),
-            stored=jnp.minimum(self.stored + total, rows),
             elapsed=elapsed,
         )
         # Each step overwrites up to two rows, and the windows that read back into them go too.
         leaving = 2 * len(mask) + self.extent.entries_in(self.extent.back)
         touched = jnp.concatenate([self.ring.band(0, leaving)[1], self._arriving(len(mask))])
         tape = tape._expire(leaving)._release(count(admitted, axis=0), len(mask))
-        counters = {name: getattr(tape, name) for name in _COUNTERS}
-        return tape.replace(**store_together(counters, tape.stored)), WriteResult(
-            admitted, position, touched
-        )
+        return put_counters(tape, tape.stored), WriteResult(admitted, position, touched)
 
     def _last_step(self, where: jax.Array) -> jax.Array:
         return self._newest().moved(-1).only(where).flat()
@@ -296,7 +268,7 @@ class Tape(Store):
         began, last_began = running_max(-elapsed, jnp.where(ends, steps, -elapsed[None]))
         elapsed, stride = steps[-1] - last_began, self.extent.stride
         # Beyond the window only the phase of the stride matters, so no episode overflows this.
-        long = stride * -(-self.extent.ahead // stride)
+        long = stride * ceil_div(self.extent.ahead, stride)
         elapsed = jnp.minimum(elapsed, long + lax.rem(elapsed, jnp.int32(stride)))
         return steps - 1 - began, elapsed
 
@@ -314,13 +286,12 @@ class Tape(Store):
 
     def _expire(self, most: int) -> Self:
         """Drops the entries, at most `most` per stream, that read a row which is gone."""
-        extent, oldest = self.extent, self._newest().moved(1 - self.stored)
+        extent, oldest = self.extent, self._oldest()
         # `cut` counts the oldest rows whose window would reach back into overwritten ones.
+        reach = extent.frames - 1 if extent.crosses else extent.back
+        cut = first_true(has(self.marks_at(oldest.span(0, reach)[0]), FIRST))
         if extent.crosses:
-            cut = first_true(has(self.marks_at(oldest.span(0, extent.frames - 1)[0]), FIRST))
             cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + extent.behind)
-        else:
-            cut = first_true(has(self.marks_at(oldest.span(0, extent.back)[0]), FIRST))
         offset, position = self.ring.band(0, most)
         gone = (offset < self.ring.held[None]) & (self._age(position) >= (self.stored - cut)[None])
         return self.replace(ring=self.ring.drop(count(gone, axis=0)))
@@ -370,17 +341,12 @@ class Tape(Store):
         return self.replace(ring=self.ring.cleared(), stored=zeros, elapsed=zeros)
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
-        ring, source = self.ring.resized(slots)
-        stored = jnp.minimum(self.stored, slots)
-        row = last_rows(self._newest(), stored, slots).flat().reshape(-1)
-        tape = self.replace(
-            ring=ring,
+        tape, source, row = self._resized(slots)
+        tape = tape.replace(
             obs=self.obs.moved(row),
             reward=self.reward.moved(row),
             other=self.other.moved(row),
             marks=take(self.marks, jnp.append(row, NOWHERE)),
             anchor=take(self.anchor, source),
-            head=wrap(stored - 1, slots),
-            stored=stored,
         )
         return tape._expire(slots)._release(), source

@@ -16,14 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jreplay._base.pytree import PyTree, static
-from jreplay._kernels import NOWHERE, Layout, iota, materialize, running_sum, store_together, take
-from jreplay._stores.base import Store, WriteResult
+from jreplay._kernels import NOWHERE, Cursor, ceil_div, iota, put_counters, running_sum, take, wrap
 from jreplay._stores.columns import Columns
-from jreplay._stores.cursor import Cursor, last_rows, newest_rows, nth_rows
-from jreplay._stores.ring import Ring, wrap
+from jreplay._stores.cuts import Cuts
+from jreplay._stores.reel import Reel
+from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import data, per_stream
-
-_COUNTERS = ("ring", "head", "stored", "since_entry")
 
 
 class TrajectoryCensus(NamedTuple):
@@ -33,36 +31,29 @@ class TrajectoryCensus(NamedTuple):
     since_entry: Any
 
 
-class Trajectories(Store):
-    """Each stream has as many rows as the ring has slots, and keeps its newest items."""
+class Trajectories(Reel):
+    """The rows are items, and an entry is a window of `length` of them."""
 
     columns: Columns = data("item")
     head: jax.Array = per_stream("newest_row")
-    """`int32[streams]`: the newest row."""
     stored: jax.Array = per_stream("rows")
-    """`int32[streams]`: the rows in use."""
     since_entry: jax.Array = per_stream("rows_since_entry")
     """`int32[streams]`: the rows after the newest entry's. The next entry follows `stride - 1`."""
     length: int = static()
     stride: int = static()
 
     @classmethod
-    def empty(
-        cls, fields: PyTree, streams: int, rows: int, length: int, stride: int, layout: Layout
-    ) -> Self:
+    def empty(cls, fields: PyTree, streams: int, rows: int, length: int, stride: int) -> Self:
         zeros = jnp.zeros(streams, jnp.int32)
         return cls(
             ring=Ring.empty(streams, rows, waits=length > 1),
-            columns=Columns.zeros(fields, streams * rows, layout),
+            columns=Columns.zeros(fields, streams * rows),
             head=zeros + (rows - 1),
             stored=zeros,
             since_entry=zeros + (stride - 1),
             length=length,
             stride=stride,
         )
-
-    def _newest(self) -> Cursor:
-        return newest_rows(self.head, self.stored, self.ring.slots)
 
     def next_row(self) -> jax.Array:
         """The row of its own that each stream writes next."""
@@ -75,11 +66,13 @@ class Trajectories(Store):
 
     def windows(self, position: jax.Array, *, time_major: bool = False) -> jax.Array:
         """The rows of these entries' windows, `[B, length]` or `[length, B]`."""
-        stream, rows = self.ring.stream_of(position), self.ring.slots
-        row = take(self.head - self.since_entry, stream) - self.stride * self.ring.age_of(position)
-        start, row = materialize(stream * rows), materialize(wrap(row, rows))
-        window = Cursor(start, row, position != NOWHERE, rows).span(0, self.length)[0].flat()
-        return materialize(window.T if time_major else window)
+        stream = self.ring.stream_of(position)
+        newest_entry_row = take(self.head - self.since_entry, stream)
+        row = newest_entry_row - self.stride * self.ring.age_of(position)
+        window, _ = Cursor.at(stream, row, position != NOWHERE, self.ring.slots).span(
+            0, self.length
+        )
+        return window.indices(transposed=time_major)
 
     def _entries_in(self, newest_rows: jax.Array | int) -> jax.Array:
         return lax.div(newest_rows - self.since_entry + (self.stride - 1), jnp.int32(self.stride))
@@ -91,33 +84,25 @@ class Trajectories(Store):
             ring = ring.replace(waiting=jnp.minimum(self._entries_in(self.length - 1), ring.held))
         return self.replace(ring=ring)
 
-    def write(self, items: PyTree, mask: jax.Array) -> tuple[Self, WriteResult]:
-        arrived, rows, stride = running_sum(mask), self.ring.slots, jnp.int32(self.stride)
+    def write(self, items: PyTree, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
+        arrived, stride = running_sum(mask), jnp.int32(self.stride)
         total = arrived[-1]
-        first_row = iota(self.ring.streams)[None] * rows
-        row = first_row + lax.rem(self.head[None] + arrived, jnp.int32(rows))
-        row = jnp.where(mask & (total[None] - arrived < rows), row, NOWHERE)
         admitted = mask & (lax.rem(self.since_entry[None] + arrived, stride) == 0)
         ring, position = self.ring.push(admitted)
-        store = self.replace(
+        store = self._advanced(total).replace(
             ring=ring,
-            columns=self.columns.write((row, items)),
-            head=lax.rem(self.head + total, jnp.int32(rows)),
-            stored=jnp.minimum(self.stored + total, rows),
+            columns=self.columns.write((self._new_rows(arrived, total, mask), items)),
             since_entry=lax.rem(self.since_entry + total, stride),
-        )._settled()
+        )
         # Entries leave, and become ready, no faster than they come.
-        most = -(-len(mask) // self.stride)
+        most = ceil_div(len(mask), self.stride)
         touched = jnp.concatenate([self.ring.band(at, most)[1] for at in (0, self.ring.ready)])
-        counters = {name: getattr(store, name) for name in _COUNTERS}
-        store = store.replace(**store_together(counters, store.stored))
-        return store, WriteResult(admitted, position, touched)
+        return put_counters(store._settled(), store.stored), WriteResult(
+            admitted, position, touched
+        )
 
     def rewrite(self, row: jax.Array, values: PyTree) -> Self:
         return self.replace(columns=self.columns.rewrite(row, values))
-
-    def truncate(self, mask: jax.Array) -> tuple[Self, None]:
-        return self, None
 
     def cleared(self) -> Self:
         zeros = jnp.zeros_like(self.stored)
@@ -135,16 +120,8 @@ class Trajectories(Store):
         )
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
-        ring, source = self.ring.resized(slots)
-        stored = jnp.minimum(self.stored, slots)
-        columns = self.columns.moved(last_rows(self._newest(), stored, slots).flat().reshape(-1))
-        store = self.replace(
-            ring=ring, columns=columns, head=wrap(stored - 1, slots), stored=stored
-        )
-        return store._settled(), source
-
-    def in_use(self, slot: jax.Array) -> jax.Array:
-        return wrap(self.head[:, None] - slot[None], self.ring.slots) < self.stored[:, None]
+        store, source, row = self._resized(slots)
+        return store.replace(columns=self.columns.moved(row))._settled(), source
 
     def oldest_first(self) -> tuple[jax.Array, jax.Array]:
         newer = self.stored[None] - 1 - iota(self.ring.slots)[:, None]
@@ -154,12 +131,9 @@ class Trajectories(Store):
         position = jnp.where(is_entry, self.ring.at(self.ring.held[None] - 1 - age), NOWHERE)
         return position.T, (newer >= 0).T
 
-    def space(self) -> jax.Array:
-        return self.ring.slots - self.stored
-
     def census(self) -> TrajectoryCensus:
         return TrajectoryCensus(self.stored, self.since_entry)
 
     def listing(self, n: jax.Array) -> tuple[PyTree, jax.Array]:
-        cursor = nth_rows(self._newest(), self.stored, n)
+        cursor = self._oldest().nth(self.stored, n)
         return self.columns.read(cursor.flat()), cursor.valid

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 
 from jreplay._base import checks
 from jreplay._base.matching import leaves_like
 from jreplay._base.pytree import PyTree, Setting
 from jreplay._base.records import Step
 from jreplay._base.schema import FLAG, Field, Shape
-from jreplay._kernels import Layout, count
-from jreplay._stores.base import Store, WriteResult
+from jreplay._stores.base import Store
+from jreplay._stores.cuts import Cuts
 from jreplay._stores.eviction import Overwrite, Rule, WhenFull
 from jreplay._stores.tape import Extent, Tape
 
@@ -54,17 +53,15 @@ class View(Setting):
         """The slots that a stream needs for one window."""
         return 1
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Store:
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Store:
         raise NotImplementedError
 
     def _check_may_lose(self, name: str, stored: Any, got: Any) -> None:
         """Refuses traced values that may not fit their field, if no item can be left out."""
 
-    def _write(
-        self, store: Store, items: PyTree, mask: jax.Array, lost: jax.Array | None
-    ) -> tuple[Store, WriteResult]:
-        """Stores items `[T, streams]`, but for those of the mask that are `lost`."""
-        return store.write(items, mask if lost is None else mask & ~lost)
+    def _cuts(self, store: Store, items: Any, mask: jax.Array, lost: Any) -> Cuts | None:
+        """Where items `[T, streams]`, of which some may be `lost`, end episodes without a flag."""
+        return None
 
     def _can_read(self, **overrides: Any) -> jax.Array | None:
         """Whether `_read` can follow these settings; None if it always can."""
@@ -139,19 +136,14 @@ class EpisodeView(View):
         extent = self._extent()
         return extent.back + extent.ahead + 1
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Tape:
-        return Tape.empty(fields, streams, slots, self._extent(), layout)
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Tape:
+        return Tape.empty(fields, streams, slots, self._extent())
 
-    def _write(
-        self, store: Store, items: Step, mask: jax.Array, lost: jax.Array | None
-    ) -> tuple[Store, WriteResult]:
+    def _cuts(self, store: Store, items: Step, mask: jax.Array, lost: Any) -> Cuts | None:
         assert isinstance(store, Tape)
         if lost is None and not self.check_joins:
-            return store.write(items, mask)
-        lost = jnp.zeros_like(mask) if lost is None else lost
-        cuts = store.cuts(items, mask, lost, self.check_joins)
-        tape, written = store.write(items, mask & ~lost, cuts)
-        return tape, written._replace(breaks=count(cuts.before & ~lost))
+            return None
+        return store.cuts(items, mask, lost, self.check_joins)
 
     @property
     def _shows_episode_starts(self) -> bool:

@@ -48,14 +48,11 @@ class Hindsight(EpisodeView):
 
     def _checked(self) -> Self:
         decay = self.future_discount
-        return (
-            super()
-            ._checked()
-            .replace(
-                horizon=check_window("horizon", self.horizon),
-                gamma=check_discount("gamma", self.gamma),
-                future_discount=None if decay is None else check_discount("future_discount", decay),
-            )
+        view = super()._checked()
+        return view.replace(
+            horizon=check_window("horizon", self.horizon),
+            gamma=check_discount("gamma", self.gamma),
+            future_discount=None if decay is None else check_discount("future_discount", decay),
         )
 
     def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import jax
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels import Layout
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Rule
 from jreplay._stores.table import Table
@@ -20,8 +19,8 @@ class Items(View):
         (8, 3)
     """
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Table:
-        return Table.empty(fields, streams, slots, rule, layout)
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Table:
+        return Table.empty(fields, streams, slots, rule)
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         assert isinstance(store, Table)

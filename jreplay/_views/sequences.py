@@ -11,10 +11,9 @@ from jreplay._base import checks
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Sequence
 from jreplay._base.schema import Shape
-from jreplay._kernels import NOWHERE, fetch_windows, first_true, materialize
+from jreplay._kernels import NOWHERE, Cursor, fetch_windows, first_true, index_where
 from jreplay._stores.base import Store
 from jreplay._stores.columns import rearranged
-from jreplay._stores.cursor import Cursor
 from jreplay._stores.tape import FIRST, ORIGIN, STEP, TERMINATED, TRUNCATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_stack, check_window
 
@@ -55,17 +54,14 @@ class Sequences(EpisodeView):
     check_joins: bool = static(default=True)
 
     def _checked(self) -> Self:
-        return (
-            super()
-            ._checked()
-            .replace(
-                length=check_window("length", self.length),
-                burn_in=check_window("burn_in", self.burn_in, least=0),
-                stride=checks.whole_number("stride", self.stride, most=2**28),
-                cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
-                time_major=checks.switch("time_major", self.time_major),
-                **check_stack(self.stack, self.pad),
-            )
+        view = super()._checked()
+        return view.replace(
+            length=check_window("length", self.length),
+            burn_in=check_window("burn_in", self.burn_in, least=0),
+            stride=checks.whole_number("stride", self.stride, most=2**28),
+            cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
+            time_major=checks.switch("time_major", self.time_major),
+            **check_stack(self.stack, self.pad),
         )
 
     @property
@@ -88,13 +84,13 @@ class Sequences(EpisodeView):
         assert isinstance(store, Tape)
         cursor = store.cursor(position)
         window, distance = cursor.span(-self.burn_in, self.burn_in + self.length + 1)
-        row = materialize(window.flat())
+        row = window.indices()
         marks = fetch_windows(store.marks, row)
         starts = has(marks[:, self.burn_in : 0 : -1], ORIGIN if self.cross_episodes else FIRST)
         inside = -distance <= first_true(starts)[:, None]
         if not self.cross_episodes:
             inside &= distance <= first_true(~has(marks[:, self.burn_in : -1], STEP))[:, None]
-        row = materialize(jnp.where(inside, row, NOWHERE))
+        row = index_where(inside, row)
         return window.only(inside), row, jnp.where(inside, marks, 0)[:, :-1]
 
     def _rows(self, store: Store, position: jax.Array) -> jax.Array:

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.pytree import static
 from jreplay._base.records import Transition
+from jreplay._kernels import Cursor
 from jreplay._stores.base import Store
-from jreplay._stores.cursor import Cursor
 from jreplay._stores.tape import TERMINATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_discount, check_stack, check_window
 
@@ -53,14 +53,11 @@ class Transitions(EpisodeView):
                 "The n of Transitions sets array shapes, so it cannot be traced. To sweep n, give "
                 "Transitions the largest, and pass the traced one to sample(..., n=n)."
             )
-        return (
-            super()
-            ._checked()
-            .replace(
-                n=check_window("n", self.n),
-                gamma=check_discount("gamma", self.gamma),
-                **check_stack(self.stack, self.pad),
-            )
+        view = super()._checked()
+        return view.replace(
+            n=check_window("n", self.n),
+            gamma=check_discount("gamma", self.gamma),
+            **check_stack(self.stack, self.pad),
         )
 
     def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:

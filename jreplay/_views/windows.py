@@ -8,7 +8,6 @@ import jax
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree, static
 from jreplay._base.schema import Shape
-from jreplay._kernels import Layout
 from jreplay._stores.base import Store
 from jreplay._stores.eviction import Rule, WhenFull
 from jreplay._stores.trajectories import Trajectories
@@ -68,8 +67,8 @@ class Windows(View):
     def _least_slots(self) -> int:
         return self.length
 
-    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule, layout: Layout) -> Store:
-        return Trajectories.empty(fields, streams, slots, self.length, self.stride, layout)
+    def _store(self, fields: PyTree, streams: int, slots: int, rule: Rule) -> Store:
+        return Trajectories.empty(fields, streams, slots, self.length, self.stride)
 
     def _read(self, store: Store, position: jax.Array, key: jax.Array) -> PyTree:
         assert isinstance(store, Trajectories)

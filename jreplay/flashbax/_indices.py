@@ -17,8 +17,7 @@ from jreplay import Buffer
 from jreplay._base.meshes import split_by_compiler
 from jreplay._core.buffer import config_of
 from jreplay._core.rows import marks
-from jreplay._kernels import take
-from jreplay._stores.ring import wrap
+from jreplay._kernels import take, wrap
 from jreplay.flashbax._plan import window_of
 
 

@@ -98,3 +98,9 @@ def test_a_tpu_stores_large_rows_flat_in_whole_vectors():
         (10, 56 * 128),
         (10, 4, 8),
     ]
+
+
+def test_init_allocates_the_rows_of_a_tpu_only_in_their_final_shape():
+    init = jax.jit(lambda: jreplay.init(np.zeros((84, 84), np.uint8), 1000, layout="tpu"))
+    memory = init.lower().compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.01 * memory.output_size_in_bytes
