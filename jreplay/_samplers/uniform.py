@@ -1,9 +1,11 @@
 """Uniform sampling, with or without replacement."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
@@ -31,10 +33,15 @@ class Uniform(Sampler):
         [0 1 2]
     """
 
-    replace: bool = static(default=True)  # type: ignore[assignment]
+    replace: Any = static(default=True)
 
     def _checked(self) -> Self:
-        return type(self)(replace=checks.switch("replace", self.replace))
+        flag = checks.switch("replace", vars(self)["replace"])
+        return dataclasses.replace(self, replace=flag)
+
+    def _arguments(self, *, static: bool) -> dict[str, Any]:
+        arguments = super()._arguments(static=static)
+        return arguments | {"replace": vars(self)["replace"]} if static else arguments
 
     def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
         return jnp.ones(ring.positions, jnp.float32)
@@ -50,3 +57,30 @@ class Uniform(Sampler):
         local = stored.astype(jnp.float32) * peers.count
         weight = local / peers.sum(stored).astype(jnp.float32) if peers.axes else jnp.float32(1)
         return Draw(ring.nth_ready(n), valid, 1 / local, weight)
+
+
+class _Replace(int):
+    """`Uniform.replace` names both an argument and the method of all settings, so this is both."""
+
+    sampler: Uniform
+
+    def __call__(self, **changes: Any) -> Uniform:
+        return dataclasses.replace(self.sampler, **changes)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+def _get_replace(sampler: Uniform) -> Any:
+    value = vars(sampler)["replace"]
+    if isinstance(value, bool | np.bool_):  # `init` refuses anything else.
+        value = _Replace(value)
+        value.sampler = sampler
+    return value
+
+
+def _set_replace(sampler: Uniform, value: Any) -> None:
+    vars(sampler)["replace"] = bool(value) if isinstance(value, _Replace) else value
+
+
+Uniform.replace = property(_get_replace, _set_replace)

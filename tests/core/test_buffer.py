@@ -1,5 +1,7 @@
 """The properties of a `Buffer`, and the types that name its settings."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -39,6 +41,19 @@ def test_a_setting_can_be_changed_through_its_property():
     buffer = make()
     changed = jreplay.with_sampler(buffer, buffer.sampler.replace(beta=1.0)).sampler
     assert (changed.alpha.tolist(), changed.beta.tolist()) == (0.5, 1)
+
+
+def test_the_replace_of_uniform_is_both_its_argument_and_the_method():
+    buffer = jreplay.extend(jreplay.init(0, 10), np.arange(3))
+    for sampler in (jreplay.Uniform(), buffer.sampler, pickle.loads(pickle.dumps(buffer.sampler))):
+        distinct = sampler.replace(replace=False)
+        assert sampler.replace and not distinct.replace
+        assert distinct == distinct.replace() == jreplay.Uniform(replace=False) != sampler
+        assert repr(distinct) == "Uniform(replace=False)"
+    batch = jreplay.sample(jreplay.with_sampler(buffer, distinct), jax.random.key(0), 5)
+    assert sorted(batch.data[batch.valid].tolist()) == [0, 1, 2]
+    with pytest.raises(TypeError, match="alpha"):
+        distinct.replace(alpha=1.0)
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def check_batch(reference, batch, **overrides):
     law = reference.law(drawable)
     uids = uids_of(batch.data, view)
     rows = len(uids) if any(law.values()) else 0
-    if getattr(reference.sampler, "replace", True) is False:
+    if isinstance(reference.sampler, jreplay.Uniform) and not reference.sampler.replace:
         rows = min(rows, len(drawable))
         assert len(set(uids[:rows])) == rows
     assert batch.valid.tolist() == [True] * rows + [False] * (len(uids) - rows)
