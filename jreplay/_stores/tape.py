@@ -136,18 +136,19 @@ class Tape(Reel):
     def marks_at(self, cursor: Cursor) -> jax.Array:
         return take(self.marks, cursor.flat())
 
+    def _marked(self, bit: int, cursor: Cursor, rows: int, step: int = 1) -> jax.Array:
+        """Flags which of so many rows from the cursor on have the mark, along a new last axis."""
+        span, _ = cursor.span(0, rows, step)
+        return has(self.marks_at(span), bit)
+
     def steps_from(self, cursor: Cursor, most: int) -> jax.Array:
         """How many stored steps of its episode start at the cursor, up to `most`."""
-        return first_true(~has(self.marks_at(cursor.span(0, most)[0]), STEP))
-
-    def rows_since(self, bit: int, cursor: Cursor, most: int) -> jax.Array:
-        """How far back the nearest row with this mark is, up to `most`."""
-        return first_true(has(self.marks_at(cursor.span(0, most, step=-1)[0]), bit))
+        return first_true(~self._marked(STEP, cursor, most))
 
     def observe(self, cursor: Cursor, stack: int | None = None, pad: str = "zero") -> PyTree:
         """The observations at the cursor, each with the frames before it if `stack` is set."""
         if stack is not None:
-            available = self.rows_since(FIRST, cursor, stack - 1)
+            available = first_true(self._marked(FIRST, cursor, stack - 1, step=-1))
             cursor, distance = cursor.span(1 - stack, stack)
             too_early = -distance - available[..., None]
             if pad == "reset":
@@ -289,11 +290,12 @@ class Tape(Reel):
         extent, oldest = self.extent, self._oldest()
         # `cut` counts the oldest rows whose window would reach back into overwritten ones.
         reach = extent.frames - 1 if extent.crosses else extent.back
-        cut = first_true(has(self.marks_at(oldest.span(0, reach)[0]), FIRST))
+        cut = first_true(self._marked(FIRST, oldest, reach))
         if extent.crosses:
             cut = jnp.where(has(self.marks_at(oldest), ORIGIN), 0, cut + extent.behind)
         offset, position = self.ring.band(0, most)
-        gone = (offset < self.ring.held[None]) & (self._age(position) >= (self.stored - cut)[None])
+        usable_rows = self.stored - cut
+        gone = (offset < self.ring.held[None]) & (self._age(position) >= usable_rows[None])
         return self.replace(ring=self.ring.drop(count(gone, axis=0)))
 
     def _release(self, admitted: jax.Array | int = 0, steps: int = 0) -> Self:

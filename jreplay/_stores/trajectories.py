@@ -69,9 +69,8 @@ class Trajectories(Reel):
         stream = self.ring.stream_of(position)
         newest_entry_row = take(self.head - self.since_entry, stream)
         row = newest_entry_row - self.stride * self.ring.age_of(position)
-        window, _ = Cursor.at(stream, row, position != NOWHERE, self.ring.slots).span(
-            0, self.length
-        )
+        first = Cursor.at(stream, row, position != NOWHERE, self.ring.slots)
+        window, _ = first.span(0, self.length)
         return window.indices(transposed=time_major)
 
     def _entries_in(self, newest_rows: jax.Array | int) -> jax.Array:
@@ -97,9 +96,8 @@ class Trajectories(Reel):
         # Entries leave, and become ready, no faster than they come.
         most = ceil_div(len(mask), self.stride)
         touched = jnp.concatenate([self.ring.band(at, most)[1] for at in (0, self.ring.ready)])
-        return put_counters(store._settled(), store.stored), WriteResult(
-            admitted, position, touched
-        )
+        store = store._settled()
+        return put_counters(store, store.stored), WriteResult(admitted, position, touched)
 
     def rewrite(self, row: jax.Array, values: PyTree) -> Self:
         return self.replace(columns=self.columns.rewrite(row, values))
