@@ -73,7 +73,7 @@ class _Replace(int):
 
 def _get_replace(sampler: Uniform) -> Any:
     value = vars(sampler)["replace"]
-    if isinstance(value, bool | np.bool_):  # `init` refuses anything else.
+    if isinstance(value, (bool, np.bool_)):  # `init` refuses anything else.
         value = _Replace(value)
         value.sampler = sampler
     return value
