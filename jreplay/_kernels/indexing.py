@@ -1,6 +1,7 @@
 """Gathers, scatters and running sums along an array's first axis."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -151,7 +152,7 @@ def wrap(index: jax.Array, length: int) -> jax.Array:
     return jnp.where(index < 0, index + length, jnp.where(index >= length, index - length, index))
 
 
-def ceil_div(number: int, divisor: int) -> int:
+def ceil_div(number: Any, divisor: int) -> Any:
     """Divides, and rounds up."""
     return -(-number // divisor)
 

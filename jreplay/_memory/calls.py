@@ -34,7 +34,7 @@ def read(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
 
 
 def _shapes(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([leaf.shape for leaf in jax.tree_util.tree_leaves(args)])
+    return tuple([getattr(leaf, "shape", ()) for leaf in jax.tree_util.tree_leaves(args)])
 
 
 def padded(array: np.ndarray, length: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jreplay._memory.drawing import Sizes
 from jreplay._memory.gate import Gate
 from jreplay._memory.keys import Keys
 from jreplay._memory.options import Options
@@ -36,6 +37,7 @@ def snapshot(memory: Any) -> Attributes:
             "_limit": gate.limit,
             "_key": keys.words,
             "_is_seeded": keys.is_seeded,
+            "_sizes": dict(memory._sizes.uses),
         }
 
 
@@ -58,6 +60,7 @@ def revived(snapshot: Attributes) -> Attributes:
     keys.words, keys.is_seeded = list(map(int, rest.pop("_key"))), rest.pop("_is_seeded", True)
     if not keys.is_seeded and not stored:  # It is a template, as for one memory for each agent.
         keys = Keys(None, is_sharded=options.sharding is not None)
+    rest["_sizes"] = Sizes(rest.get("_sizes", ()))
     return rest | {"_options": options, "_state": state, "_keys": keys, "_gate": gate}
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 from typing import Any
 
+import jax
 import numpy as np
 
 from jreplay._base import checks
@@ -33,6 +34,11 @@ class Keys:
     def advance(self) -> None:
         """Uses up that key. A call that fails does not."""
         self.words = [(self.words[0] + 1) % 2**32, self.words[1]]
+
+
+def typed(words: jax.Array) -> jax.Array:
+    """Returns the key that `Keys.next` gave, inside a program."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def _unique_words(is_sharded: bool) -> list[int]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from jreplay._base.records import Batch
 from jreplay._core import mixing, verbs
+from jreplay._memory.drawing import Request
 from jreplay._memory.gate import Gate, check_timeout
 from jreplay._memory.inputs import to_host
-from jreplay._memory.keys import Keys
 from jreplay._memory.state import State
 
 
@@ -18,12 +18,12 @@ class Source(Protocol):
     """What mixing needs of a `Memory`."""
 
     _gate: Gate
-    _keys: Keys
     _state: State | None
 
     def _existing(self, method: str) -> State: ...
     def _is_empty(self) -> bool: ...
-    def _draw(self, key: np.ndarray, batch_size: Any, beta: Any) -> Batch: ...
+    def _request(self, batch_size: Any, beta: Any, *, place: int) -> tuple[State, Request]: ...
+    def _drew(self, request: Request) -> None: ...
 
 
 def sample(memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, timeout: Any) -> Batch:
@@ -40,14 +40,14 @@ def sample(memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, time
         known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
         states = [memory._state or known for memory in memories]
         configs, views = [x.stage.config for x in states], [x.view for x in states]
-        drawn = {
-            i: memories[i]._draw(memories[i]._keys.next(place=i), size, beta)
+        requests = {
+            i: memories[i]._request(size, beta, place=i)[1]
             for i, size in mixing.batch_sizes(mixing.check_sizes(sizes, configs, views), batches)
         }
+        drawn = {i: states[i].draw(request) for i, request in requests.items()}
         batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
-        for i, part in drawn.items():
-            memories[i]._keys.advance()
-            memories[i]._gate.count(drawn=part.valid.size)
+        for i, request in requests.items():
+            memories[i]._drew(request)
         return batch
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jreplay._core.buffer import Buffer
 from jreplay._kernels import finished
@@ -17,6 +18,8 @@ from jreplay._memory.placement import check_room
 Plan = tuple[Verb, ...]
 """Only the last call may have a result."""
 
+MOST_PROGRAMS = 64
+"""So many are kept for each memory, and as many more for all. Each takes megabytes."""
 _LARGE = 2**24
 
 
@@ -27,9 +30,9 @@ class Program:
         self._structure, self._plan = structure, plan
         self._changes = sum(verb.changes for verb in plan)
         self._jitted = jax.jit(self._traced, donate_argnums=0 if self._changes else ())
-        self._scratch: int | None = None
-        self.new_bytes = 0
-        """What it returns beyond the donated arrays, on each device. Known after one call."""
+        self._is_compiled = self._calls_back = False
+        self._scratch = self.new_bytes = 0
+        """What it returns beyond the donated arrays, on each device. Known once compiled."""
 
     def _traced(self, leaves: list[Any], arguments: list[Any]) -> tuple[Any, Any]:
         buffer, result = self._structure.unflatten(leaves), None
@@ -46,18 +49,30 @@ class Program:
         leaves, structure = jax.tree.flatten(buffer)
         return leaves if structure == self._structure else buffer, result
 
+    def _compile(self, leaves: list[Any], calls: Sequence[Call]) -> None:
+        arguments = [call.args for call in calls]
+        lowered = self._jitted.lower(leaves, arguments)
+        self._calls_back = "callback" in lowered.as_text()
+        sizes: Any = lowered.compile().memory_analysis()
+        from_host = sum(x.nbytes for x in jax.tree.leaves(arguments) if isinstance(x, np.ndarray))
+        self._scratch = sizes.temp_size_in_bytes + from_host
+        self.new_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        self._is_compiled = True
+
+    def may_raise(self, leaves: list[Any], calls: Sequence[Call]) -> bool:
+        """Whether it calls back into Python, where a user's function could make it fail."""
+        if not self._is_compiled:
+            self._compile(leaves, calls)
+        return self._calls_back
+
     def __call__(self, leaves: list[Any], calls: Sequence[Call]) -> Any:
         """Returns the new leaves, or a buffer of a new structure, or None; and the result."""
-        arguments = [call.args for call in calls]
-        if self._scratch is None:
-            sizes: Any = self._jitted.lower(leaves, arguments).compile().memory_analysis()
-            self.new_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-            transferred = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
-            self._scratch = sizes.temp_size_in_bytes + transferred
+        if not self._is_compiled:
+            self._compile(leaves, calls)
         check_room(self._scratch + self.new_bytes, leaves[0].sharding.addressable_devices)
-        returned = self._jitted(leaves, arguments)
+        returned = self._jitted(leaves, [call.args for call in calls])
         # Waiting brings a failure to light before the caller has let go of the old arrays.
         return jax.block_until_ready(returned) if self.new_bytes > _LARGE else returned
 
 
-program_for = functools.lru_cache(maxsize=256)(Program)
+program_for = functools.lru_cache(MOST_PROGRAMS)(Program)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,9 +27,11 @@ from jreplay._debug.plot import plot
 from jreplay._memory import copying, mixing, placement
 from jreplay._memory.calls import change
 from jreplay._memory.codec import Codec
+from jreplay._memory.drawing import Request, Sizes
 from jreplay._memory.gate import Gate, refuse_sending
 from jreplay._memory.inputs import check_untraced, example_from, host_copy, read_on_host
 from jreplay._memory.keys import Keys
+from jreplay._memory.learning import LearnStep, compiled
 from jreplay._memory.limiter import RateLimit, check_limit
 from jreplay._memory.options import Options
 from jreplay._memory.state import State
@@ -105,7 +108,7 @@ class Memory:
         samples_per_insert: float | RateLimit | None = None,
     ) -> None:
         self._gate = Gate(check_limit(samples_per_insert))
-        self._keys = Keys(seed, is_sharded=sharding is not None)
+        self._keys, self._sizes = Keys(seed, is_sharded=sharding is not None), Sizes()
         self._options = Options(
             capacity, streams, view, sampler, when_full, sharding, device, directory, compress
         )
@@ -192,7 +195,8 @@ class Memory:
         with versions.without_mesh(), stage.own_settings():
             with Deferred():
                 buffer = stage.buffer()
-            facts = {"key": self._keys.words, "grows": self.capacity is None}
+            facts: dict[str, Any] = {"key": self._keys.words, "grows": self.capacity is None}
+            facts["sizes"] = list(self._sizes.uses.items())
             checkpoint.write(path, buffer, facts, state.codec)
 
     @classmethod
@@ -246,7 +250,7 @@ class Memory:
             check_buffer(buffer)
             memory._state = options.state_owning(buffer, codec)
         if facts is not None:
-            memory._keys.words = facts["key"]
+            memory._keys.words, memory._sizes = facts["key"], Sizes(facts.get("sizes", ()))
             options.capacity = None if facts["grows"] else options.capacity
         return memory
 
@@ -316,24 +320,88 @@ class Memory:
         with self._gate.lock:
             self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():
-                batch = self._draw(self._keys.next(), batch_size, beta, n, gamma)
-                self._keys.advance()
-                if self._gate.limit:
-                    self._gate.count(drawn=batch.valid.size)
+                own, request = self._request(batch_size, beta, n, gamma)
+                batch = own.draw(request)
+                self._drew(request)
                 return batch
 
-    def _draw(
-        self, key: np.ndarray, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None
-    ) -> Batch:
+    def _drew(self, request: Request) -> None:
+        self._keys.advance()
+        if self._gate.limit:
+            self._gate.count(drawn=math.prod(request.shape))
+
+    def _request(
+        self, batch_size: Any, beta: Any, n: Any = None, gamma: Any = None, *, place: int = 0
+    ) -> tuple[State, Request]:
         if (state := self._state) is not None:
-            args = verbs.check_sample(state.stage.config, state.view, batch_size, beta, n, gamma)
+            config = state.stage.config
+            shape, *rest = verbs.check_sample(config, state.view, batch_size, beta, n, gamma)
             if not state.stage.tally.is_empty():
-                return state.draw(key, *args)
+                # The first rows of a sharded batch are those of the first shard.
+                drawn = self._sizes.to_draw(shape) if config.mesh is None else shape
+                return state, Request(self._keys.next(place), shape, drawn, *rest)
         self._gate.check_open()  # A signal handler may have closed it.
         raise ValueError(
             "The memory is empty: it has nothing to draw. Wait until len(memory) > 0. A step "
             "counts once its window is complete or its episode has ended."
         )
+
+    def learn(
+        self,
+        step: LearnStep,
+        state: PyTree,
+        batch_size: int | tuple[int, int],
+        *,
+        beta: ArrayLike | None = None,
+        n: ArrayLike | None = None,
+        gamma: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> tuple[PyTree, PyTree]:
+        """Draws a batch, learns from it, and writes the errors back as priorities.
+
+        In a loop, this soon becomes one call into JAX together with the `add` before it. If `step`
+        raises, the memory is whole, and no priority has changed.
+
+        Args:
+            step: `step(state, batch, key)` returns the new state, the errors `[B]` or None, and
+                anything else, as `dqn.learn` does. It is compiled as by `jax.jit`. So define it
+                once, outside your loop, and put all that changes into `state`.
+            state: Any pytree of arrays. It is not donated.
+            batch_size: As in `sample`.
+            beta: As in `sample`.
+            n: As in `sample`.
+            gamma: As in `sample`.
+            timeout: As in `sample`.
+
+        Returns:
+            The new state, and the third result of `step`.
+
+        Examples:
+            >>> def step(mean, batch, key):
+            ...     errors = batch.data - mean
+            ...     return mean + 0.5 * errors.mean(), errors, None
+            >>> memory = jreplay.Memory(100, sampler=jreplay.Prioritized())
+            >>> memory.add(8.0)
+            >>> mean, _ = memory.learn(step, 0.0, 32)
+            >>> print(mean, memory.stats().max_priority)
+            4.0 8.0
+        """
+        check_untraced(state, beta, n, gamma)
+        checks.instance("step", step, Callable, "a function step(state, batch, key)")
+        with self._gate.lock:
+            self._gate.wait("sample", timeout, self._is_empty)
+            with Deferred():
+                own, request = self._request(batch_size, beta, n, gamma)
+                if result := own.learn(step, state, request):
+                    self._drew(request)
+                    return result
+                batch = own.draw(request)
+                self._drew(request)
+        # Other threads may add meanwhile, and Ctrl-C may stop the step.
+        state, errors, aux = compiled(step)(state, batch, request.key)
+        if errors is not None:
+            self.update(batch.id, errors)
+        return state, aux
 
     def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""

@@ -25,14 +25,15 @@ from jreplay._memory import tally, writes
 from jreplay._memory.calls import Call, change, read
 from jreplay._memory.inputs import to_host
 from jreplay._memory.joins import Joins
-from jreplay._memory.program import Plan, Program, program_for
+from jreplay._memory.program import MOST_PROGRAMS, Plan, Program, program_for
 from jreplay._memory.tally import Tally
 from jreplay._memory.writes import MOST_BYTES, Write
 from jreplay._views.base import EpisodeView
 
 _MOST_CALLS = 256
-# Calls share a program once they have come often enough to repay its compilation.
-_REPEATS, _LONGEST_PLAN, _MOST_SHARED = 16, 4, 16
+_LONGEST_PLAN, _MOST_SHARED, _MOST_COUNTED = 4, 16, 1024
+_REPEATS, _STEP_REPEATS = 16, 8
+"""A step gets its shared program first, so that its draws never need one of their own."""
 _CONFIG: Any = jax.config
 _NOTHING = contextlib.nullcontext()
 
@@ -155,17 +156,45 @@ class Stage:
 
         If there is no room for one, it and the later ones stay staged, but for `last`.
         """
+        waiting = self._waiting()
+        if waiting and last is not None and (program := self._shared([*waiting, last])):
+            return self._run_together(program, [*waiting, last])
+        self._run_first(len(waiting), waiting)
+        return None if last is None else self._run_alone(last)
+
+    def run_step(self, step: Call, batch_bytes: int) -> Any:
+        """Runs a user's step in one program with the last write, if that is safe and pays.
+
+        Otherwise it does nothing, and returns None.
+        """
+        waiting = self._waiting()
+        calls = [*(x for x in waiting[-1:] if x.verb.function is writes.write_flat), step]
+        plan = tuple([call.verb for call in calls])
+        if (program := self._programs.get(plan)) is None:
+            sizes = (getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(step.args))
+            if not self._recurs(plan, _STEP_REPEATS) or batch_bytes + sum(sizes) >= MOST_BYTES:
+                return None
+            program = self._program(plan)
+        # The step must meet the caller's settings, such as a check for NaN, and no shield.
+        if self.shielded() is not _NOTHING or program.may_raise(self._leaves, calls):
+            return None
+        self._run_first(len(waiting) + 1 - len(calls), waiting)
+        return self._run_together(program, calls)
+
+    def _waiting(self) -> list[Call]:
         self._count()
         merged = writes.merged(self._calls, self.streams)
-        waiting = [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
-        if waiting and last is not None and (program := self._shared([*waiting, last])):
-            result = self._execute(program, [*waiting, last])
-            self._leave([])
-            return result
-        for done, call in enumerate(waiting, 1):
-            self._run_alone(call)
-            self._leave(waiting[done:])
-        return None if last is None else self._run_alone(last)
+        return [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
+
+    def _run_first(self, number: int, waiting: list[Call]) -> None:
+        for done in range(number):
+            self._run_alone(waiting[done])
+            self._leave(waiting[done + 1 :])
+
+    def _run_together(self, program: Program, calls: list[Call]) -> Any:
+        result = self._execute(program, calls)
+        self._leave([])
+        return result
 
     def _leave(self, waiting: list[Call]) -> None:
         self._calls[:] = waiting
@@ -177,19 +206,23 @@ class Stage:
         plan = tuple([call.verb for call in calls])
         if (program := self._programs.get(plan)) or len(plan) > _LONGEST_PLAN:
             return program
-        self._repeats[plan] += 1
+        # A large batch is safer in a program that donates nothing, and would gain little.
         last = self._programs.get(plan[-1:])
-        is_worth_it = (
-            self._repeats[plan] > _REPEATS
-            and sum(len(other) > 1 for other in self._programs) < _MOST_SHARED
-            # A large batch is safer in a program that donates nothing, and would gain little.
-            and last is not None
-            and last.new_bytes < MOST_BYTES
-        )
+        is_worth_it = self._recurs(plan, _REPEATS) and last and last.new_bytes < MOST_BYTES
         return self._program(plan) if is_worth_it else None
+
+    def _recurs(self, plan: Plan, repeats: int) -> bool:
+        """Counts the plan, and returns whether it has come often enough to repay a compilation."""
+        if len(self._repeats) >= _MOST_COUNTED:
+            self._repeats.clear()
+        self._repeats[plan] += 1
+        shared = sum(len(other) > 1 for other in self._programs)
+        return self._repeats[plan] > repeats and shared < _MOST_SHARED
 
     def _program(self, plan: Plan) -> Program:
         if plan not in self._programs:
+            if len(self._programs) >= MOST_PROGRAMS:
+                self._programs.clear()  # Those that are still in use come back from `program_for`.
             self._programs[plan] = program_for(self._structure, plan)
         return self._programs[plan]
 

@@ -16,17 +16,20 @@ from jax.sharding import NamedSharding
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
-from jreplay._base.schema import Shape, as_array
+from jreplay._base.schema import as_array
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
 from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
-from jreplay._memory import placement
-from jreplay._memory.calls import Call, change, padded, read
+from jreplay._memory import drawing, placement
+from jreplay._memory.calls import change, padded, read
 from jreplay._memory.codec import Codec
+from jreplay._memory.drawing import Request
 from jreplay._memory.inputs import FewShapes, host_copy, read_on_host, to_host
+from jreplay._memory.keys import typed
+from jreplay._memory.learning import LearnStep, learn
 from jreplay._memory.staging import Stage
 from jreplay._memory.writes import MOST_BYTES, Intake, Write, flat
 from jreplay._saving import verbs as checkpoint
@@ -205,11 +208,33 @@ class State:
 
     def ask(self, function: Callable[..., Any], *args: Any) -> Any:
         """Returns `function(buffer, *args)`."""
-        return self._result_of(read(function, *self._here(args)))
+        return self._delivered(self.stage.run(read(function, *self._here(args))))
 
-    def draw(self, key: np.ndarray, shape: Shape, beta: Any, overrides: dict[str, Any]) -> Batch:
-        self._check_batch(math.prod(shape))
-        return self._result_of(read(_draw, key, beta, overrides, shape=shape))
+    def draw(self, request: Request) -> Batch:
+        key, shape, drawn, beta, overrides = request
+        self._check_batch(math.prod(drawn))
+        batch = self.stage.run(read(drawing.draw, key, beta, overrides, shape=drawn))
+        if drawn != shape:
+            sampler = state_of(self.stage.buffer()).sampler
+            normalize = getattr(sampler, "normalize", "batch") == "batch"
+            with self.stage.shielded():
+                batch = drawing.cut(batch, shape[0], self.view._batch_axis, normalize=normalize)
+        return self._delivered(batch)
+
+    def learn(self, step: LearnStep, state: PyTree, request: Request) -> Any:
+        """Draws, steps and updates in one program. Returns None if they must go one by one."""
+        key, shape, drawn, beta, overrides = request
+        leaves, structure = jax.tree_util.tree_flatten(state)
+        if self.codec or self._device or drawn != shape or not self._is_beside_buffer(leaves):
+            return None
+        options = {"step": step, "structure": structure, "shape": shape}
+        call = change(learn, leaves, key, beta, overrides, **options)
+        return self.stage.run_step(call, math.prod(shape) * self.stage.config.schema.nbytes)
+
+    def _is_beside_buffer(self, leaves: list[Any]) -> bool:
+        """Arrays that are bound to another device would draw the whole buffer there."""
+        first = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
+        return first is None or first.sharding.addressable_devices == self.stage.devices
 
     def read(self, id: Any, key: np.ndarray) -> Batch:
         self._check_batch(id.size // 2)
@@ -222,9 +247,6 @@ class State:
         batch = self.stage.run(change(verbs.pop, count=count))
         self.stage.tally.pop(count)
         return self._delivered(batch)
-
-    def _result_of(self, call: Call) -> Any:
-        return self._delivered(self.stage.run(call))
 
     def _delivered(self, result: PyTree) -> PyTree:
         """Returns the result with its large leaves, on the default device."""
@@ -307,13 +329,5 @@ class State:
             self.codec.storage.check_room(self.codec.row_bytes, capacity, self.codec.nbytes)
 
 
-def _draw(buffer: Buffer, key: jax.Array, beta: Any, overrides: Any, shape: Shape) -> Batch:
-    return verbs.draw(buffer, _typed(key), shape, beta, overrides)
-
-
 def _fetch(buffer: Buffer, id: jax.Array, key: jax.Array) -> Batch:
-    return access.fetch(buffer, id, _typed(key))
-
-
-def _typed(words: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return access.fetch(buffer, id, typed(key))

@@ -10,15 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from jreplay._kernels import ceil_div
 from jreplay._memory.writes import Write
 from jreplay._stores.tape import FIRST, ORIGIN, Extent, TapeCensus
 from jreplay._stores.trajectories import TrajectoryCensus
 from jreplay._views.base import EpisodeView, View
 from jreplay._views.windows import Windows
-
-
-def _ceil_div(a: Any, b: int) -> Any:
-    return -(-a // b)
 
 
 class Tally:
@@ -64,8 +61,8 @@ class TrajectoryTally(Tally):
 
     def size(self) -> int:
         since_entry = (self._phase + self._own + self._common) % self._stride
-        held = _ceil_div(self.used() - since_entry, self._stride)
-        waiting = _ceil_div(self._length - 1 - since_entry, self._stride)
+        held = ceil_div(self.used() - since_entry, self._stride)
+        waiting = ceil_div(self._length - 1 - since_entry, self._stride)
         return int(np.maximum(held - waiting, 0).sum())
 
     def is_empty(self) -> bool:
@@ -118,7 +115,7 @@ class Episodes:
         starts, length = self._starts, steps - self._closed
         if length:
             starts.append(starts[-1] + length + 1)
-            self._before.append(self._before[-1] + _ceil_div(length, self._extent.stride))
+            self._before.append(self._before[-1] + ceil_div(length, self._extent.stride))
             self._closed = steps
             if starts[half := len(starts) // 2] <= starts[-1] - slots:
                 del starts[:half], self._before[:half]
@@ -146,7 +143,7 @@ class Episodes:
     def _entries_before(self, row: int) -> int:
         starts = self._starts
         episode = bisect.bisect_right(starts, row) - 1
-        return self._before[episode] + _ceil_div(row - starts[episode], self._extent.stride)
+        return self._before[episode] + ceil_div(row - starts[episode], self._extent.stride)
 
 
 class TapeTally(Tally):

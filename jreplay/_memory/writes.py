@@ -47,12 +47,12 @@ class Write(NamedTuple):
     def as_call(self, streams: int) -> Call:
         """Masked steps fill the write up to a power of 4."""
         if self.steps == 1:
-            return change(_write, self.leaves, self.mask, self.priority, steps=1)
+            return change(write_flat, self.leaves, self.mask, self.priority, steps=1)
         length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
         columns = self.leaves, self.taken(streams).ravel(), self.priority
         if length > self.steps:
             columns = jax.tree.map(lambda x: padded(x, len(x) // self.steps * length), columns)
-        return change(_write, *columns, steps=length)
+        return change(write_flat, *columns, steps=length)
 
 
 class Intake:
@@ -119,7 +119,8 @@ def _joined(run: list[Write], streams: int) -> Write:
     )
 
 
-def _write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, steps: int) -> Buffer:
+def write_flat(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, steps: int) -> Buffer:
+    """The traced side of a `Write`."""
     config = config_of(buffer)
     lead, items = (steps, *config.streams), []
     for field, leaf in zip(config.schema.fields, leaves, strict=True):

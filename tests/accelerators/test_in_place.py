@@ -14,7 +14,7 @@ from benchmarks import devices
 from jreplay._core import verbs
 from jreplay._core.buffer import config_of
 from jreplay._kernels import platforms
-from jreplay._memory import calls, state, writes
+from jreplay._memory import calls, drawing, writes
 from jreplay._memory.program import Program
 from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
 
@@ -107,7 +107,7 @@ def test_the_cycle_of_a_memory_works_in_place(platform, view):
     together = [
         calls.change(verbs.reprioritize, id, errors, None),
         write.as_call(STREAMS),
-        calls.read(state._draw, np.zeros(2, np.uint32), None, {}, shape=(BATCH,)),
+        calls.read(drawing.draw, np.zeros(2, np.uint32), None, {}, shape=(BATCH,)),
     ]
     program = Program(jax.tree.structure(buffer), tuple(call.verb for call in together))
     arguments = [call.args for call in together]
