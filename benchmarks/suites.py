@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jreplay
-from benchmarks import compiling, devices
+from benchmarks import compiling, devices, recording
 from benchmarks.contenders import ORDERS, contenders_on, empty_buffer, with_flashbax, with_jreplay
 from benchmarks.from_python import Looped, with_cpprb, with_memory, without_buffer
 from benchmarks.loops import PAIRS
@@ -146,6 +146,20 @@ def python(effort):
         )
 
 
+def record(effort):
+    """A step of CartPole with `Memory.record`, writes included, beside a bare one."""
+    if not _has("gymnasium"):
+        return
+    # A round is long enough to include the writes that `Memory` defers.
+    steps = max(2048 // effort.shrink, 2)
+    for name, (make, view) in recording.CASES.items():
+        runners = {"bare": recording.Played(make(), steps)}
+        runners["recorded"] = recording.Played(make(), steps, jreplay.Memory(2**16, view=view))
+        timings = race(runners, effort.rounds // 2 + 1)
+        row = {f"{kind} µs": _micro(timing) for kind, timing in timings.items()}
+        yield {"case": name, **row, "added µs": round(row["recorded µs"] - row["bare µs"], 1)}
+
+
 def extend(effort):
     """One bulk write under `Uniform`, beside a copy of the same arrays into memory in use."""
     case = effort.sized(Case("items", "uniform", 2**20, 1, 1))
@@ -239,6 +253,7 @@ SUITES = {
         scaling,
         training,
         python,
+        record,
         extend,
         bookkeeping,
         h100,

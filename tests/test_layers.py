@@ -19,7 +19,7 @@ LAYERS = [
     "_stores",
     "_views _samplers",
     "_core",
-    "_saving _datasets _debug",
+    "_saving _datasets _debug _recording",
     "_memory",
     "__init__.py",
     "dqn flashbax",

@@ -32,6 +32,7 @@ def snapshot(memory: Any) -> Attributes:
             "_buffer": state and state.copy_of_buffer(device),  # The next write donates its own.
             "_capacity": options.capacity,
             "_options": options.for_init(),
+            "_has_view": options.has_view,
             "_device": device and (device.platform, device.id),
             "_compress": options.storage is not None,
             "_limit": gate.limit,
@@ -55,6 +56,7 @@ def revived(snapshot: Attributes) -> Attributes:
     if buffer is not None:
         is_plain = options.storage is None
         state = options.state_owning(buffer, None) if is_plain else options.state_holding(buffer)
+    options.has_view = rest.pop("_has_view", True)
     options.capacity, stored = capacity, state.stored() if state else 0
     keys, gate = Keys(0, is_sharded=False), Gate(rest.pop("_limit", None), stored)
     keys.words, keys.is_seeded = list(map(int, rest.pop("_key"))), rest.pop("_is_seeded", True)

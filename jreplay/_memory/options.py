@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from typing import Any
 
 import jax
@@ -30,8 +31,11 @@ from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import WhenFull
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
+from jreplay._views.items import Items
 
 _FIRST_CAPACITY = 1024
+NO_VIEW = Items()
+"""The default view of a memory, which `record` may replace."""
 
 
 class Options:
@@ -54,6 +58,8 @@ class Options:
         self.when_full = jax.tree.map(jnp.copy, check_when_full(when_full))
         self.rule = type(when_full).__name__
         self.streams, self.view = check_streams(streams), check_view(view)
+        self.has_view = view is not NO_VIEW
+        self.recorders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.sampler = check_sampler(sampler, self.rule)
         self.sharding, self.device = sharding, placement.check_device(device)
         self.capacity = self.check_capacity(capacity, self.streams)
@@ -98,5 +104,5 @@ class Options:
         """Returns the state of a memory that takes over the buffer, and with it these options."""
         self.capacity, self.streams = buffer.capacity, buffer.streams
         self.view, self.sampler = host_copy((buffer.view, buffer.sampler))
-        self.rule = config_of(buffer).when_full
+        self.rule, self.has_view = config_of(buffer).when_full, True
         return State(buffer, self.device, codec)

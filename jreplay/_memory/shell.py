@@ -24,7 +24,7 @@ from jreplay._core.buffer import Buffer, check_buffer, check_sampler
 from jreplay._core.config import check_streams
 from jreplay._core.mixing import check_several
 from jreplay._debug.plot import plot
-from jreplay._memory import copying, mixing, placement
+from jreplay._memory import copying, mixing, placement, recording
 from jreplay._memory.calls import change
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request, Sizes
@@ -33,14 +33,13 @@ from jreplay._memory.inputs import check_untraced, example_from, host_copy, read
 from jreplay._memory.keys import Keys
 from jreplay._memory.learning import LearnStep, compiled
 from jreplay._memory.limiter import RateLimit, check_limit
-from jreplay._memory.options import Options
+from jreplay._memory.options import NO_VIEW, Options
 from jreplay._memory.state import State
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._views.base import View
-from jreplay._views.items import Items
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -99,7 +98,7 @@ class Memory:
         seed: int | None = None,
         device: Any = None,
         streams: int | tuple[int, ...] = (),
-        view: View = Items(),
+        view: View = NO_VIEW,
         sampler: Sampler = Uniform(),
         when_full: WhenFull = Overwrite(),
         sharding: NamedSharding | None = None,
@@ -285,6 +284,42 @@ class Memory:
     ) -> None:
         """Stores leaves `[T, *streams, ...]`, as `jreplay.extend` does."""
         self._write(items, mask, priority, timeout, timed=True)
+
+    def record(
+        self,
+        env: Any,
+        *,
+        extras: Callable[[dict[str, Any]], PyTree] | None = None,
+        terminal_on_life_loss: bool = False,
+        stream: int | None = None,
+    ) -> Any:
+        """Wraps a Gymnasium environment, single or vector, so that each of its steps is stored.
+
+        An unused memory takes its streams and shapes from the environment. If it was made without
+        a `view`, it gets `Transitions()`. Under a view with `stack`, the environment must give
+        stacks of that size: each frame is stored once, and the view gets their padding.
+        Steps inside `with env.paused():` are not stored. It needs the extra `gymnasium`.
+
+        Args:
+            env: A `gymnasium.Env` or `VectorEnv`, with all the wrappers that change what the agent
+                sees, does or earns.
+            extras: Called with the `info` of each step, before `step` returns. Its result is stored
+                as the step's `extras`. For a vector environment, its leaves are `[num_envs, ...]`.
+            terminal_on_life_loss: Store a step at which `info["lives"]` falls as terminated, while
+                the game goes on. Under a view with `stack`, the agent's stack starts anew there.
+            stream: The first of the streams to write, if several recorders share the memory.
+
+        Examples:
+            >>> import gymnasium as gym
+            >>> memory = jreplay.Memory(1000)
+            >>> env = memory.record(gym.make("CartPole-v1"))
+            >>> obs, info = env.reset(seed=0)
+            >>> obs, reward, terminated, truncated, info = env.step(1)
+            >>> print(len(memory), (memory.sample(1).data.next_obs == obs).all())
+            1 True
+        """
+        check_untraced()
+        return recording.record(self, env, stream, extras, terminal_on_life_loss)
 
     def _write(
         self, items: PyTree, mask: Any, priority: Any, timeout: float | None, *, timed: bool

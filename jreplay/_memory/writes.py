@@ -63,6 +63,8 @@ class Intake:
         self._usual = [(np.ndarray, x.dtype, config.streams + x.shape) for x in fields]
 
     def exact(self, item: PyTree) -> Write | None:
+        if type(item) is Write:  # A recorder has made it for this memory.
+            return item
         try:
             leaves = self._structure.flatten_up_to(item)
             if [(type(x), x.dtype, x.shape) for x in leaves] != self._usual:

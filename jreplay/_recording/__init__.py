@@ -1,0 +1,1 @@
+"""Gymnasium wrappers that store what passes through them. `target` needs no Gymnasium."""
