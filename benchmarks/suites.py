@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jreplay
-from benchmarks import compiling, devices, recording
+from benchmarks import compiling, devices, recording, whole_step
 from benchmarks.contenders import ORDERS, contenders_on, empty_buffer, with_flashbax, with_jreplay
 from benchmarks.from_python import Looped, with_cpprb, with_memory, without_buffer
 from benchmarks.loops import PAIRS
@@ -146,6 +146,40 @@ def python(effort):
         )
 
 
+def step(effort):
+    """A whole step of a Python loop with a jitted learner, beside cpprb's and the learner alone."""
+    jobs = {"cpprb": (whole_step.with_cpprb, "apart")} if _has("cpprb") else {}
+    jobs |= {job: (whole_step.with_memory, job) for job in ("learn", "apart")}
+    jobs["floor"] = whole_step.without_buffer, "alone"
+    for batch in (32, 256):
+        case = effort.sized(dataclasses.replace(ITEMS[0], batch=batch))
+        turns = max(100 // effort.shrink, 2)
+        runners = {name: Looped(make, case, turns, job) for name, (make, job) in jobs.items()}
+        timings = race(runners, effort.rounds)
+        row = {"case": str(case)} | {f"{name} µs": _micro(x) for name, x in timings.items()}
+        for job in ("learn", "apart") if _has("cpprb") else ():
+            row[f"{job}, times as fast"] = round(1 / timings[job]["ratio"], 2)
+        yield row
+
+
+def sizes(effort):
+    """A first loop of `add`, `sample(min(len(memory), most))` and `update`, with its compiling."""
+    if not _has("psutil"):
+        return
+    import psutil
+
+    case, most, rng = effort.sized(ITEMS[0]), max(256 // effort.shrink, 2), np.random.default_rng(0)
+    memory = jreplay.Memory(case.capacity // 2, streams=1, sampler=jreplay.Prioritized())
+    memory.add(random_steps(case, rng))
+    start, before = time.perf_counter(), psutil.Process().memory_info().rss
+    for _ in range(most + 64 // effort.shrink):
+        batch = memory.sample(min(len(memory), most))
+        memory.update(batch.id, np.asarray(batch.weight))
+        memory.add(random_steps(case, rng))
+    seconds, grown = time.perf_counter() - start, psutil.Process().memory_info().rss - before
+    yield {"most": most, "seconds": round(seconds, 1), "more MB": round(grown / 1e6)}
+
+
 def record(effort):
     """A step of CartPole with `Memory.record`, writes included, beside a bare one."""
     if not _has("gymnasium"):
@@ -253,6 +287,8 @@ SUITES = {
         scaling,
         training,
         python,
+        step,
+        sizes,
         record,
         extend,
         bookkeeping,

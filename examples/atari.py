@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ale_py
+import gymnasium as gym
 import jax
 import numpy as np
 import optax
@@ -25,8 +26,6 @@ from jreplay import dqn
 ACTORS, BATCH, STACK = 3, 32, 4
 RATIO = 8  # Rows drawn for each step: a batch for every four.
 OPTIMIZER = optax.adam(1e-4, eps=1.5e-4)
-
-learn = jax.jit(dqn.learn)
 
 
 class Network(nnx.Module):
@@ -44,8 +43,8 @@ class Network(nnx.Module):
 
 
 @jax.jit
-def best_action(learner, stack):
-    return dqn.q_values(learner, stack[None])[0].argmax()
+def best_action(learner, obs):
+    return dqn.q_values(learner, obs).argmax(axis=1)
 
 
 class Run:
@@ -53,7 +52,7 @@ class Run:
 
     def __init__(self, args):
         self.args, self.folder = args, args.out / "checkpoint"
-        options = {"stack_num": 1, "repeat_action_probability": 0.25, "reward_clipping": False}
+        options = {"stack_num": STACK, "repeat_action_probability": 0.25, "reward_clipping": False}
         self.envs = [ale_py.AtariVectorEnv(args.game, 1, **options) for _ in range(ACTORS)]
         self.actions = int(self.envs[0].single_action_space.n)
         network = Network(self.actions, nnx.Rngs(args.seed))
@@ -76,7 +75,6 @@ class Run:
         saved = (self.folder / "learner.msgpack").read_bytes()
         self.learner = jax.device_put(serialization.from_bytes(self.learner, saved))
         self.memory = jreplay.Memory.load(self.folder / "memory", **options)
-        self.memory.truncate()  # The games start anew, so the open episodes end here.
         print(f"Resumed with {len(self.memory):,} steps in memory")
 
     def save(self):
@@ -90,40 +88,25 @@ class Run:
             (self.folder / "partial").replace(self.folder / name)
 
     def act(self, actor):
-        """Plays until the memory is closed. Each actor writes one stream, and masks the others."""
-        env, own = self.envs[actor], np.arange(ACTORS) == actor
+        """Plays until the memory is closed. Each actor writes a stream of its own."""
         rng = np.random.default_rng([self.args.seed, actor, sum(self.steps)])
+        env = gym.wrappers.vector.RecordEpisodeStatistics(self.envs[actor])
+        env = gym.wrappers.vector.TransformReward(env, np.sign)
         with contextlib.suppress(jreplay.ClosedError):
+            env = self.memory.record(env, stream=actor)
+            obs, _ = env.reset(seed=int(rng.integers(2**31)))
             while True:
-                stack, score, is_over = np.zeros((STACK, 84, 84), np.uint8), 0.0, False
-                stack[-1] = env.reset(seed=int(rng.integers(2**31)))[0]
-                while not is_over:
-                    explores = rng.random() < np.interp(sum(self.steps), [0, 250_000], [1, 0.01])
-                    action = (
-                        rng.integers(self.actions) if explores else best_action(self.learner, stack)
-                    )
-                    frame, reward, terminated, truncated, _ = env.step(np.array([action]))
-                    step = jreplay.Step(
-                        obs=stack[-1:],
-                        action=np.array([action]),
-                        reward=np.sign(reward),
-                        next_obs=frame[0],
-                        terminated=terminated,
-                        truncated=truncated,
-                    )
-                    self.memory.add(jax.tree.map(lambda x: x.repeat(ACTORS, 0), step), mask=own)
-                    self.steps[actor] += 1
-                    stack, score = np.concatenate([stack[1:], frame[0]]), score + float(reward[0])
-                    is_over = terminated[0] or truncated[0]
-                self.episodes.append((sum(self.steps), score))
+                explores = rng.random() < np.interp(sum(self.steps), [0, 250_000], [1, 0.01])
+                random = rng.integers(self.actions, size=1)
+                obs, *_, info = env.step(random if explores else best_action(self.learner, obs))
+                self.steps[actor] += 1
+                if "episode" in info:
+                    self.episodes.append((sum(self.steps), float(info["episode"]["r"][0])))
 
     def update(self):
         """Learns from one batch, unless the actors take too long to allow one."""
         with contextlib.suppress(TimeoutError):
-            batch = self.memory.sample(BATCH, timeout=0.5)
-            key = jax.random.key(sum(self.steps))
-            self.learner, errors, _ = learn(self.learner, batch, key)
-            self.memory.update(batch.id, np.asarray(errors))
+            self.learner, _ = self.memory.learn(dqn.learn, self.learner, BATCH, timeout=0.5)
 
 
 def train(run, stop):

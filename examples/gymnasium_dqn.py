@@ -28,30 +28,6 @@ def make_envs(count, mode):
     return gym.make_vec("CartPole-v1", count, vectorization_mode="sync", vector_kwargs=options)
 
 
-def play(envs, mode, policy, seed):
-    """Yields, for ever, a `Step` with leaves `[envs, ...]` and a mask of its real rows."""
-    obs, _ = envs.reset(seed=seed)
-    real = np.ones(envs.num_envs, bool)
-    while True:
-        action = np.asarray(policy(obs))
-        new_obs, reward, terminated, truncated, info = envs.step(action)
-        done, next_obs = terminated | truncated, new_obs.copy()
-        if mode is AutoresetMode.SAME_STEP and done.any():
-            next_obs[done] = np.stack(info["final_obs"][done])  # There, new_obs is a reset.
-        step = jreplay.Step(
-            obs=obs,
-            action=action,
-            reward=reward,
-            next_obs=next_obs,
-            terminated=terminated,
-            truncated=truncated,
-        )
-        yield step, real
-        obs = new_obs
-        if mode is AutoresetMode.NEXT_STEP:
-            real = ~done  # The call after an episode's end ignores the action and only resets.
-
-
 def make_agent(turns, seed):
     """Returns the first state, `act` and `learn`."""
     rngs = nnx.Rngs(seed)
@@ -69,7 +45,7 @@ def make_agent(turns, seed):
     def act(state, obs, turn, epsilon):
         return dqn.epsilon_greedy(jax.random.fold_in(key, turn), values(state[0], obs), epsilon)
 
-    def learn(state, batch):
+    def learn(state, batch, key):
         (params, target, opt_state), data = state, batch.data
         next_q, next_q_online = values(target, data.next_obs), values(params, data.next_obs)
 
@@ -82,47 +58,40 @@ def make_agent(turns, seed):
         grads, errors = jax.grad(loss, has_aux=True)(params)
         changes, opt_state = optimizer.update(grads, opt_state)
         params = optax.apply_updates(params, changes)
-        return (params, optax.incremental_update(params, target, 0.05), opt_state), errors
+        return (params, optax.incremental_update(params, target, 0.05), opt_state), errors, None
 
-    state = params, jax.tree.map(jnp.copy, params), optimizer.init(params)
-    return state, act, jax.jit(learn, donate_argnums=0)
+    return (params, params, optimizer.init(params)), act, learn
 
 
-def train(envs, mode, turns, seed):
+def train(envs, turns, seed):
     """Returns the greedy policy, the memory, and the end time and return of each episode."""
     view = jreplay.Transitions(n=10, gamma=0.997)
-    memory = jreplay.Memory(
-        100_000, streams=envs.num_envs, view=view, sampler=jreplay.Prioritized(), seed=seed
-    )
+    memory = jreplay.Memory(100_000, view=view, sampler=jreplay.Prioritized(), seed=seed)
+    envs = memory.record(envs)
     state, act, learn = make_agent(turns, seed)
-
-    def explore(obs):
-        return act(state, obs, turn, np.interp(turn / turns, [0, 0.6], [1, 0.02]))
-
-    experience = play(envs, mode, explore, seed * envs.num_envs)
+    obs, _ = envs.reset(seed=seed * envs.num_envs)
     episodes, score = [], np.zeros(envs.num_envs)
     for turn in tqdm(range(turns), unit_scale=envs.num_envs, unit="step"):
-        step, real = next(experience)
-        memory.add(step, mask=real)
+        action = act(state, obs, turn, np.interp(turn / turns, [0, 0.6], [1, 0.02]))
+        obs, reward, terminated, truncated, _ = envs.step(action)
         if len(memory) >= WARM_UP:
-            batch = memory.sample(64, beta=0.4 + 0.6 * turn / turns)
-            state, errors = learn(state, batch)
-            memory.update(batch.id, errors)
-        score += step.reward
-        done = step.terminated | step.truncated
+            state, _ = memory.learn(learn, state, 64, beta=0.4 + 0.6 * turn / turns)
+        score += reward
+        done = terminated | truncated
         episodes += [((turn + 1) * envs.num_envs, value) for value in score[done]]
         score[done] = 0
     return lambda obs: act(state, obs, 0, 0.0), memory, episodes
 
 
-def evaluate(envs, mode, policy, seed):
+def evaluate(envs, policy, seed):
     """The mean return of the first episode in each environment."""
+    obs, _ = envs.reset(seed=seed)
     score, alive = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
-    for step, _ in play(envs, mode, policy, seed):
-        score += alive * step.reward
-        alive &= ~(step.terminated | step.truncated)
-        if not alive.any():
-            return score.mean()
+    while alive.any():
+        obs, reward, terminated, truncated, _ = envs.step(np.asarray(policy(obs)))
+        score += alive * reward
+        alive &= ~(terminated | truncated)
+    return score.mean()
 
 
 def main():
@@ -138,9 +107,9 @@ def main():
 
     mode, turns = MODES[args.autoreset], args.steps // ENVS
     with closing(make_envs(ENVS, mode)) as envs:
-        policy, memory, episodes = train(envs, mode, turns, args.seed)
+        policy, memory, episodes = train(envs, turns, args.seed)
     with closing(make_envs(100, mode)) as envs:
-        greedy = evaluate(envs, mode, policy, (args.seed + 1) * ENVS)  # Seeds not trained on.
+        greedy = evaluate(envs, policy, (args.seed + 1) * ENVS)  # Seeds not trained on.
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()

@@ -28,6 +28,15 @@ def test_a_tiny_run_writes_its_tables(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "plot.png").stat().st_size > 1000
 
 
+@pytest.mark.long
+def test_the_python_loops_run(tmp_path):
+    pytest.importorskip("gymnasium")
+    main(["--tiny", "--only", "step", "record", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "result.json").read_text())
+    assert all(row["learn µs"] > 0 and row["apart µs"] > 0 for row in results["step"])
+    assert len(results["step"]) == 2 and results["record"][0]["recorded µs"] > 0
+
+
 @pytest.mark.filterwarnings("ignore:::flashbax")
 def test_flashbax_gets_its_gpu_code_without_a_gpu():
     pytest.importorskip("flashbax")

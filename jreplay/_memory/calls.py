@@ -37,6 +37,11 @@ def _shapes(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([getattr(leaf, "shape", ()) for leaf in jax.tree_util.tree_leaves(args)])
 
 
+def usual_rows(rows: int) -> int:
+    """Rounds the rows of a batch up to a power of 2. Below 32, fewer would be no faster."""
+    return max(1 << (rows - 1).bit_length(), 32)
+
+
 def padded(array: np.ndarray, length: int) -> np.ndarray:
     """Appends zeros along the first axis, so that few lengths need a program."""
     whole = np.zeros((length, *array.shape[1:]), array.dtype)

@@ -9,6 +9,7 @@ from jreplay._base.records import Batch
 from jreplay._base.schema import Shape
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer
+from jreplay._memory.calls import usual_rows
 from jreplay._memory.inputs import to_host
 from jreplay._memory.keys import typed
 
@@ -39,13 +40,13 @@ class Sizes:
 
     def to_draw(self, shape: Shape) -> Shape:
         size = shape[0]
-        if len(shape) > 1 or size > _MOST_ROWS or size.bit_count() == 1:
+        if len(shape) > 1 or size > _MOST_ROWS or size == usual_rows(size):
             return shape
         uses = self.uses.pop(size, _USES if len(self.uses) < _FIRST_SIZES else 0)
         self.uses[size] = min(uses + 1, _USES)
         if len(self.uses) > _MOST_SIZES:
             del self.uses[next(iter(self.uses))]
-        return shape if uses == _USES else (1 << size.bit_length(),)
+        return shape if uses == _USES else (usual_rows(size),)
 
 
 def draw(buffer: Buffer, key: jax.Array, beta: Any, overrides: Any, shape: Shape) -> Batch:

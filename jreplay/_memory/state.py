@@ -24,7 +24,7 @@ from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
 from jreplay._memory import drawing, placement
-from jreplay._memory.calls import change, padded, read
+from jreplay._memory.calls import change, padded, read, usual_rows
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request
 from jreplay._memory.inputs import FewShapes, host_copy, read_on_host, to_host
@@ -166,7 +166,7 @@ class State:
             id, priority, mask = verbs.check_update(id, priority, mask, read_on_host)
         # An id of zeros names nothing, so it serves for masked rows and for padding.
         id = to_host(id) if mask is None else to_host(id) * mask[..., None]
-        rows = 1 << (priority.size - 1).bit_length()
+        rows = usual_rows(priority.size)
         id, priority = id.reshape(-1, 2).copy(), priority.ravel()
         if rows > priority.size:
             id, priority = padded(id, rows), padded(priority, rows)
@@ -213,6 +213,8 @@ class State:
     def draw(self, request: Request) -> Batch:
         key, shape, drawn, beta, overrides = request
         self._check_batch(math.prod(drawn))
+        if drawn != shape:  # Such sizes pass, so they are not worth a shared program.
+            self.stage.run()
         batch = self.stage.run(read(drawing.draw, key, beta, overrides, shape=drawn))
         if drawn != shape:
             sampler = state_of(self.stage.buffer()).sampler

@@ -41,7 +41,7 @@ def recorded_envs(mode):
 @needs_recent_nnx
 def test_the_memory_holds_exactly_what_the_environments_did(mode):
     envs = recorded_envs(mode)
-    _, memory, episodes = gymnasium_dqn.train(envs, mode, turns=60, seed=0)
+    _, memory, episodes = gymnasium_dqn.train(envs, turns=60, seed=0)
     still_open = [env.rows for env in envs.envs if not any(env.rows[-1][-2:])]
     for rows in still_open:
         rows[-1] = (*rows[-1][:-1], True)
@@ -57,7 +57,7 @@ def test_the_memory_holds_exactly_what_the_environments_did(mode):
 @pytest.mark.parametrize("mode", gymnasium_dqn.MODES.values())
 def test_evaluation_counts_one_whole_episode_of_each_environment(mode):
     envs, rng = recorded_envs(mode), np.random.default_rng(0)
-    score = gymnasium_dqn.evaluate(envs, mode, lambda obs: rng.integers(2, size=len(obs)), seed=0)
+    score = gymnasium_dqn.evaluate(envs, lambda obs: rng.integers(2, size=len(obs)), seed=0)
     lengths = [1 + [any(row[-2:]) for row in env.rows].index(True) for env in envs.envs]
     assert len(set(lengths)) > 1
     assert score == pytest.approx(np.mean(lengths))

@@ -27,7 +27,7 @@ def test_a_batch_that_grows_with_the_memory_needs_few_programs():
             memory.add(np.int32(n))
             batch = jax.device_get(memory.sample(min(len(memory), 64)))
             assert batch.valid.all() and len(set(batch.data.tolist())) == min(n + 1, 64)
-    assert len(compiled) <= 1 + 7 + 4 + 1  # A write, the powers, the first sizes, a shared one.
+    assert len(compiled) <= 1 + 4 + 2  # A write, the first sizes, and 32 and 64.
 
 
 @pytest.mark.parametrize("normalize", ["batch", "buffer"])
