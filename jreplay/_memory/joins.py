@@ -28,7 +28,8 @@ class Joins:
     def follow(self, write: Write, ends: np.ndarray) -> np.ndarray | None:
         """Moves past the write. Flags its breaks `[T, streams]`, or returns None if it has none."""
         if self._is_plain_step(write, self.newest):
-            self.newest, self.is_open = [write.leaves[i] for i in self.next_obs], ~ends
+            self.newest = [write.leaves[i] for i in self.next_obs]
+            self.is_open = ~ends if write.mask is None else write.mask & ~ends
             return None
         taken = write.taken(len(self.is_open))
         is_open, expected, jumps = self._compare(write, self.newest)
@@ -46,8 +47,10 @@ class Joins:
         return write.taken(len(self.is_open)) & is_open[:-1] & ~jumps
 
     def _is_plain_step(self, write: Write, newest: list[np.ndarray] | None) -> bool:
-        """The usual case, quickly: each stream takes one step from just where it was."""
-        if write.steps > 1 or write.mask is not None:
+        """The usual case, quickly: each open episode takes one step from just where it was."""
+        if write.steps > 1:
+            return False
+        if write.mask is not None and np.count_nonzero(self.is_open > write.mask):
             return False
         if newest is None or not np.count_nonzero(self.is_open):
             return True

@@ -92,7 +92,7 @@ class State:
                 self._append(self.codec.encode(write, stage.streams, joins))
         elif write.steps:
             self._append(write)
-        return write.steps * stage.streams if write.mask is None else int(write.mask.sum())
+        return write.steps * stage.streams if write.mask is None else np.count_nonzero(write.mask)
 
     def _checked(self, items: PyTree, mask: Any, priority: Any, timed: bool) -> tuple[Write, Any]:
         """Returns the write. If a leaf stays on its device, it also returns the arguments."""

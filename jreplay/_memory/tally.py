@@ -23,31 +23,34 @@ class Tally:
 
     def __init__(self, slots: int, held: Any) -> None:
         self._slots = slots
-        # A stream has taken `_own + _common` steps, so an unmasked write changes one number.
-        self._own, self._common = np.array(held, np.int64), 0
+        self._streams = len(held)
+        self._taken: Any = int(held[0]) if np.ptp(held) == 0 else np.array(held, np.int64)
+        """The steps of each stream. While all have as many, one number saves NumPy's overhead."""
 
     def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
         """`ends` flags the last steps of episodes, and `breaks` those that join no open one."""
         if write.mask is None:
-            self._common += write.steps
+            self._taken += write.steps
         else:
-            self._own += write.taken(len(self._own)).sum(axis=0)
+            self._taken += write.taken(self._streams).sum(axis=0)
 
     def truncate(self, mask: np.ndarray) -> None:
         pass
 
     def pop(self, count: int) -> None:
-        self._own, self._common = np.maximum(self.used() - count, 0), 0
+        self._taken = np.maximum(self.used() - count, 0)
 
     def used(self) -> np.ndarray:
         """The slots in use in each stream."""
-        return np.minimum(self._own + self._common, self._slots)
+        return np.minimum(self._taken, np.full(self._streams, self._slots))
 
     def size(self) -> int:
-        return int(self.used().sum())
+        if isinstance(self._taken, int):
+            return self._streams * min(self._taken, self._slots)
+        return int(np.minimum(self._taken, self._slots).sum())
 
     def is_empty(self) -> bool:
-        return self._common == 0 and not self._own.any()
+        return self.size() == 0
 
 
 class TrajectoryTally(Tally):
@@ -56,17 +59,14 @@ class TrajectoryTally(Tally):
     def __init__(self, slots: int, view: Windows, census: TrajectoryCensus) -> None:
         super().__init__(slots, census.stored)
         self._length, self._stride = view.length, view.stride
-        self._phase = census.since_entry - self._own
+        self._phase = census.since_entry - census.stored
         """With the steps taken, this gives the rows since the newest entry, modulo the stride."""
 
     def size(self) -> int:
-        since_entry = (self._phase + self._own + self._common) % self._stride
+        since_entry = (self._phase + self._taken) % self._stride
         held = ceil_div(self.used() - since_entry, self._stride)
         waiting = ceil_div(self._length - 1 - since_entry, self._stride)
         return int(np.maximum(held - waiting, 0).sum())
-
-    def is_empty(self) -> bool:
-        return self.size() == 0
 
 
 class Episodes:
@@ -154,12 +154,14 @@ class TapeTally(Tally):
         self._episodes = [episodes for episodes, _ in streams]
 
     def _each(self) -> Any:
-        return zip(self._episodes, (self._own + self._common).tolist(), strict=True)
+        is_even = isinstance(self._taken, int)
+        taken = [self._taken] * self._streams if is_even else self._taken.tolist()
+        return zip(self._episodes, taken, strict=True)
 
     def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
         if breaks is not None or np.count_nonzero(ends):
-            taken = write.taken(len(self._own))
-            steps = self._own + self._common + taken.cumsum(axis=0)
+            taken = write.taken(self._streams)
+            steps = self._taken + taken.cumsum(axis=0)
             ends = ends.reshape(taken.shape) & taken
             breaks = np.zeros_like(ends) if breaks is None else breaks
             # A break closes an episode before its step, and an end after it.

@@ -31,7 +31,10 @@ class Write(NamedTuple):
     @classmethod
     def of(cls, steps: int, leaves: list[Any], mask: Any, priority: Any) -> "Write":
         """Takes what `check_write` returned, on the host."""
-        return cls(steps, *jax.tree.map(flat, (leaves, mask, priority)))
+        mask = None if mask is None or np.count_nonzero(mask) == mask.size else mask.ravel()
+        return cls(
+            steps, list(map(flat, leaves)), mask, None if priority is None else flat(priority)
+        )
 
     def taken(self, streams: int) -> np.ndarray:
         """Returns the mask as `[T, streams]`."""

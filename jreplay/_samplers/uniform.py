@@ -70,6 +70,10 @@ class _Replace(int):
     def __repr__(self) -> str:
         return repr(bool(self))
 
+    def __reduce__(self) -> Any:
+        """Copies, as `dataclasses.asdict` makes for a log, are plain bools."""
+        return bool, (int(self),)
+
 
 def _get_replace(sampler: Uniform) -> Any:
     value = vars(sampler)["replace"]

@@ -36,6 +36,9 @@ _PUBLIC_MODULES = {
 # Where the private ones are now.
 _MOVED = {
     "_dropin.adding.AddedAxes": "flashbax._adding.AddedAxes",
+    "_dropin.mixer._check_one_each": "flashbax.buffers.mixer._check_one_each",
+    "_dropin.mixer._first_rows": "flashbax._earlier.first_rows",
+    "_dropin.verbs._Verbs": "flashbax._earlier.Verbs",
     "_dropin.verbs.BufferVerbs": "flashbax._earlier.BufferVerbs",
     "_dropin.verbs.PrioritisedVerbs": "flashbax._earlier.BufferVerbs",
     "_dropin.verbs.QueueVerbs": "flashbax._earlier.QueueVerbs",

@@ -4,14 +4,16 @@ Checkpoints, pickles and a `Memory`'s conversions all take a buffer apart with `
 together with `Outline`. Both move a few slots of every stream at a time, to spare memory.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jreplay._base import versions
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config
 from jreplay._core.shard import Shard
@@ -23,6 +25,18 @@ from jreplay._stores.saved import Arrays
 MAX_PARTS = 2**16
 # A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
 _PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Turns off the caller's mesh and JAX's checks for debugging: a stored NaN is no fault."""
+    with (
+        versions.without_mesh(),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 class Part(NamedTuple):
@@ -66,7 +80,7 @@ class Source(NamedTuple):
             config.schema.nbytes - self.placement.config.schema.nbytes, 0
         )
         wanted = min(max(total // _PARTS, _LEAST_BYTES), _MOST_BYTES * self.placement.processes)
-        parts = min(-(-total // wanted), MAX_PARTS)
+        parts = min(max(-(-total // wanted), 1), MAX_PARTS)
         return -(-config.slots // parts)
 
     def read(self, part: Part) -> Arrays:

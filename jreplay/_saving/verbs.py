@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jreplay._base import checks, versions
+from jreplay._base import checks
 from jreplay._base.signals import Deferred
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import Config, layout_on
 from jreplay._saving import claims, description, folder, parts
-from jreplay._saving.form import Outline, Part, Source, parts_in
+from jreplay._saving.form import Outline, Part, Source, parts_in, undisturbed
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
 from jreplay._stores.saved import Arrays
@@ -93,7 +93,7 @@ def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | Non
             "but Orbax saves only what spans them all. Give init a sharding over every process."
         )
     # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
-    with Deferred(interruptible=True), versions.without_mesh(), contextlib.ExitStack() as stack:
+    with Deferred(interruptible=True), undisturbed(), contextlib.ExitStack() as stack:
         source = Source.of(buffer)
         content = source.describe(offload.outer(placement.config) if offload else placement.config)
         content = json.loads(json.dumps(content | {"memory": memory}, default=np.ndarray.tolist))
@@ -122,7 +122,7 @@ def read(
         checks.instance("like", like, Buffer, "a Buffer from jreplay.init")
     if checks.is_traced(jax.device_put(0)):
         raise TypeError("load reads files, so it cannot run under jit or scan. Call it outside.")
-    with Deferred(interruptible=True), versions.without_mesh(), folder.locked(root, to_write=False):
+    with Deferred(interruptible=True), undisturbed(), folder.locked(root, to_write=False):
         manifest = folder.read_manifest(root)
         claims.check(root, manifest)
         description.check_names(manifest["buffer"])

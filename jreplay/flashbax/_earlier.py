@@ -6,6 +6,8 @@ The table of old names sends `pickle` here. It fills such an object, then asks i
 import dataclasses
 from typing import Any
 
+import jax
+
 from jreplay.flashbax._plan import Plan
 from jreplay.flashbax.buffers.flat_buffer import TransitionSample, _in_pairs
 from jreplay.flashbax.buffers.prioritised_flat_buffer import PrioritisedTransitionSample
@@ -14,7 +16,19 @@ from jreplay.flashbax.buffers.trajectory_buffer import _uniform
 from jreplay.flashbax.buffers.trajectory_queue import make_trajectory_queue
 
 
-class BufferVerbs:
+def _forward(name: str) -> Any:
+    return lambda self, *args, **options: vars(self)[name](*args, **options)
+
+
+class Verbs:
+    """cloudpickle looks for each method on the class, and not on the object."""
+
+    init, add, sample, can_add, can_sample, set_priorities = map(
+        _forward, ("init", "add", "sample", "can_add", "can_sample", "set_priorities")
+    )
+
+
+class BufferVerbs(Verbs):
     """Stands for the functions of a buffer, with or without priorities."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
@@ -26,9 +40,14 @@ class BufferVerbs:
         vars(self).update(vars(_in_pairs(buffer, pairs) if old["gives_pairs"] else buffer))
 
 
-class QueueVerbs:
+class QueueVerbs(Verbs):
     """Stands for the functions of a queue."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
         sizes = old["rows"], old["streams"][0], old["steps_in"], old["steps_out"]
         vars(self).update(vars(make_trajectory_queue(*sizes)))
+
+
+def first_rows(sample: Any, size: int, number: int) -> Any:
+    """cloudpickle holds a mixer's own code, which calls this."""
+    return jax.tree.map(lambda x: x[:size], sample)

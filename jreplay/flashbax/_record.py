@@ -1,6 +1,8 @@
-"""The decorator of samples, and of the sets of functions that the makers return."""
+"""Samples, and the sets of functions that the makers return."""
 
-from typing import TypeVar, dataclass_transform
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
 
 import chex
 
@@ -11,3 +13,10 @@ _Class = TypeVar("_Class")
 def record(cls: type[_Class]) -> type[_Class]:
     """Makes a chex dataclass, as scripts expect, with a constructor that type checkers can see."""
     return chex.dataclass(cls, frozen=True)
+
+
+def bound(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`functools.partial`, with the `__name__` that decorators and profilers ask for."""
+    partial: Any = functools.partial(function, *args, **options)
+    partial.__name__ = function.__name__.lstrip("_")
+    return partial

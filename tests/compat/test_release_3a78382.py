@@ -17,6 +17,7 @@ from tests.helpers.scenario import check_batch
 
 FOLDER = Path(recipes.__file__).parent
 FACTS = json.loads((FOLDER / "facts.json").read_text())
+KEY = jax.random.key(1)
 unpickled = functools.partial(stored.unpickle, FOLDER)
 
 
@@ -173,3 +174,14 @@ def test_ordered_dicts_load_without_a_target():
     wanted = recipes.in_order(np.arange(3))
     assert jax.tree.structure(held) == jax.tree.structure(wanted)
     np.testing.assert_array_equal(jax.tree.leaves(held), jax.tree.leaves(wanted))
+
+
+def test_the_drop_ins_functions_open_from_cloudpickle():
+    saved = unpickled("cloudpickled")
+    items, pairs, queue = (saved[name] for name in ("item", "prioritised", "queue"))
+    assert items.sample(items.add(items.init(0), 7), KEY).experience.tolist() == [7, 7]
+    state = pairs.add(pairs.add(pairs.init(0), 1), 2)
+    state = pairs.set_priorities(state, pairs.sample(state, KEY).indices, np.ones(2))
+    assert pairs.can_sample(state) and pairs.sample(state, KEY).experience.second.tolist() == [2, 2]
+    state = queue.add(queue.init(0), np.array([[3, 4]]))
+    assert queue.can_add(state) and queue.sample(state)[1].experience.tolist() == [[3, 4]]

@@ -104,3 +104,8 @@ def test_a_vault_of_flashbax_takes_the_state_through_wrap_around(tmp_path):
         state = buffer.add(state, {"x": steps[:, start : start + 3]})
         vault.write(state)
     np.testing.assert_array_equal(vault.read().experience["x"], steps)
+
+
+def test_the_functions_have_names():
+    buffer = fbx.make_flat_buffer(8, 2, 2)
+    assert (buffer.add.__name__, buffer.sample.__name__) == ("add", "sample")

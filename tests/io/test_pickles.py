@@ -4,7 +4,10 @@ import collections
 import copy
 import dataclasses
 import io
+import json
 import pickle
+import subprocess
+import sys
 
 import cloudpickle
 import jax
@@ -228,3 +231,40 @@ def test_a_copy_shares_the_arrays_and_a_deep_copy_has_its_own():
     buffer = numbers()
     assert not set(pointers(copy.deepcopy(buffer))) & set(pointers(buffer))
     assert_same(jax.jit(lambda x: copy.copy(copy.deepcopy(x)))(buffer), buffer)
+
+
+def test_a_stored_nan_is_saved_under_the_checks_for_debugging(tmp_path):
+    buffer = jreplay.add(jreplay.init(0.0, 4), np.nan)
+    with jax.debug_nans(True), jax.transfer_guard("disallow"):
+        jreplay.save(tmp_path, buffer)
+        copies = reopened(buffer), jreplay.load(tmp_path)
+    assert all(np.isnan(jreplay.contents(x)).tolist() == [True] for x in copies)
+
+
+def test_an_empty_stack():
+    stack = jax.tree.map(lambda x: x[None][:0], numbers())
+    assert_same(pickle.loads(pickle.dumps(stack)), stack)
+
+
+IN_A_FORK = """
+import multiprocessing, pickle, jax, jreplay
+buffer = jax.device_get(jreplay.add(jreplay.init(0.0, 12), 1.0))
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    data = pool.apply_async(pickle.dumps, (buffer,)).get(timeout=60)
+print(jreplay.contents(pickle.loads(data)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_takes_and_pickles_a_buffer_of_numpy_arrays():
+    done = subprocess.run([sys.executable, "-c", IN_A_FORK], capture_output=True, text=True)
+    assert done.stdout == "[1.]\n", done.stderr
+
+
+def test_numpy_leaves_come_back_writable():
+    leaves = jax.tree.leaves(reopened(jax.tree.map(np.array, numbers())))
+    assert all(leaf.flags.writeable for leaf in leaves)
+
+
+def test_the_arguments_of_uniform_copy_as_plain_values():
+    assert json.dumps(dataclasses.asdict(jreplay.Uniform(replace=False))) == '{"replace": false}'

@@ -1,13 +1,12 @@
 """The buffer that draws a step and the next: windows of two steps, split into a pair."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import jax
 
 from jreplay.flashbax._plan import plan_pairs
-from jreplay.flashbax._record import record
+from jreplay.flashbax._record import bound, record
 from jreplay.flashbax._state import Experience
 from jreplay.flashbax.buffers.trajectory_buffer import (
     TrajectoryBuffer,
@@ -72,7 +71,7 @@ create_flat_buffer = make_flat_buffer
 
 def _in_pairs(buffer: Any, kind: type) -> Any:
     """Makes a buffer of windows of two steps give samples of this class, which hold pairs."""
-    return buffer.replace(sample=partial(_sample, buffer.sample, kind))
+    return buffer.replace(sample=bound(_sample, buffer.sample, kind))
 
 
 def _sample(sample_windows: Callable[..., Any], kind: type, state: Any, rng_key: jax.Array) -> Any:

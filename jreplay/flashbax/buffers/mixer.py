@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks
-from jreplay.flashbax._record import record
+from jreplay.flashbax._record import bound, record
 from jreplay.flashbax.buffers.trajectory_buffer import TrajectoryBuffer
 
 __all__ = ["Mixer", "make_mixer"]
@@ -50,7 +49,7 @@ def make_mixer(
     _check_one_each("proportions", sizes, buffers)
     if len({hasattr(buffer, "set_priorities") for buffer in buffers}) > 1:
         raise TypeError("buffers must all be prioritised, or none of them.")
-    return Mixer(sample=partial(_sample, buffers, sizes), can_sample=partial(_can_sample, buffers))
+    return Mixer(sample=bound(_sample, buffers, sizes), can_sample=bound(_can_sample, buffers))
 
 
 def _shares(total: int, proportions: Sequence[float]) -> list[int]:

@@ -1,7 +1,6 @@
 """The trajectory buffer with priorities, whose state and functions serve the other two as well."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -14,7 +13,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.schema import as_array, check_priority
 from jreplay.flashbax._indices import ids_of, indices_of
 from jreplay.flashbax._plan import Plan, plan_windows
-from jreplay.flashbax._record import record
+from jreplay.flashbax._record import bound, record
 from jreplay.flashbax._state import HOW_TO_FILL, Experience
 from jreplay.flashbax._time_axis import append
 from jreplay.flashbax.buffers.trajectory_buffer import (
@@ -98,11 +97,11 @@ def _prioritised(plan: Plan, exponent: ArrayLike) -> PrioritisedTrajectoryBuffer
     exponent = checks.real_number("priority_exponent", exponent, most=1)
     settings = {"view": plan.view, "sampler": jreplay.Prioritized(alpha=exponent, eps=0.0)}
     return PrioritisedTrajectoryBuffer(
-        init=partial(PrioritisedTrajectoryBufferState._empty, plan.streams, plan.rows, settings),
-        add=partial(_add, plan),
-        sample=partial(_sample, plan),
-        can_sample=partial(_can_sample, plan),
-        set_priorities=partial(_set_priorities, plan, exponent),
+        init=bound(PrioritisedTrajectoryBufferState._empty, plan.streams, plan.rows, settings),
+        add=bound(_add, plan),
+        sample=bound(_sample, plan),
+        can_sample=bound(_can_sample, plan),
+        set_priorities=bound(_set_priorities, plan, exponent),
     )
 
 

@@ -1,7 +1,6 @@
 """The buffer of consecutive steps, whose state and functions also serve item and flat buffers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -12,7 +11,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._core.rows import marks
 from jreplay.flashbax._adding import AddedAxes
 from jreplay.flashbax._plan import Plan, plan_windows, window_of
-from jreplay.flashbax._record import record
+from jreplay.flashbax._record import bound, record
 from jreplay.flashbax._state import Experience, State, shared_index
 from jreplay.flashbax._time_axis import append, draw, extent, steps_held
 
@@ -139,10 +138,10 @@ def can_sample(state: Any, min_length_time_axis: int) -> jax.Array:
 def _uniform(plan: Plan) -> TrajectoryBuffer[Any, Any, Any]:
     """Returns the functions of any buffer without priorities."""
     return TrajectoryBuffer(
-        init=partial(TrajectoryBufferState._empty, plan.streams, plan.rows, {"view": plan.view}),
-        add=partial(_add, plan.added),
-        sample=partial(_sample, plan),
-        can_sample=partial(_can_sample, plan),
+        init=bound(TrajectoryBufferState._empty, plan.streams, plan.rows, {"view": plan.view}),
+        add=bound(_add, plan.added),
+        sample=bound(_sample, plan),
+        can_sample=bound(_can_sample, plan),
     )
 
 

@@ -1,7 +1,6 @@
 """The queue, which gives each step once, oldest first."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Generic
 
 import jax
@@ -12,7 +11,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._core.rows import marks
 from jreplay.flashbax._adding import AddedAxes
 from jreplay.flashbax._plan import at_most, rows_per_stream
-from jreplay.flashbax._record import record
+from jreplay.flashbax._record import bound, record
 from jreplay.flashbax._state import Experience, State, shared_index
 from jreplay.flashbax._time_axis import append, check_holds, extent, steps_held
 
@@ -91,13 +90,11 @@ def make_trajectory_queue(
     steps_in = at_most("add_sequence_length", add_sequence_length, name, rows)
     steps_out = at_most("sample_sequence_length", sample_sequence_length, name, rows)
     return TrajectoryQueue(
-        init=partial(
-            TrajectoryQueueState._empty, (streams,), rows, {"when_full": jreplay.Reject()}
-        ),
+        init=bound(TrajectoryQueueState._empty, (streams,), rows, {"when_full": jreplay.Reject()}),
         add=add,
-        sample=partial(sample, sequence_length=steps_out),
-        can_sample=partial(can_sample, sample_sequence_length=steps_out, max_length_time_axis=rows),
-        can_add=partial(can_add, add_sequence_length=steps_in, max_length_time_axis=rows),
+        sample=bound(sample, sequence_length=steps_out),
+        can_sample=bound(can_sample, sample_sequence_length=steps_out, max_length_time_axis=rows),
+        can_add=bound(can_add, add_sequence_length=steps_in, max_length_time_axis=rows),
     )
 
 
