@@ -59,7 +59,7 @@ def with_memory(case):
         memory.add(step)
         if len(memory) >= case.batch:
             state, _ = memory.learn(_step, state, case.batch)
-        jax.block_until_ready(state[0][0][0])  # The agent needs the network to act.
+        state[0][0][0].block_until_ready()  # The agent needs the network to act.
 
     def apart(step):
         nonlocal state
@@ -68,7 +68,7 @@ def with_memory(case):
             batch = memory.sample(case.batch)
             state, errors = learner(state, batch.data, batch.weight)
             memory.update(batch.id, errors)
-        jax.block_until_ready(state[0][0][0])
+        state[0][0][0].block_until_ready()
 
     return memory.extend, {"learn": learn, "apart": apart}
 

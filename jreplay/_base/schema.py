@@ -357,7 +357,8 @@ def check_priority(priority: Any) -> Any:
         raise TypeError(f"priority must be real numbers, such as TD errors, got {array.dtype}.")
     if array.dtype == np.float64:
         xp = np if isinstance(array, np.ndarray) else jnp
-        if xp is jnp or not np.abs(array).max(initial=0) <= _LARGEST:
+        # The sum of squares is a bound that NumPy finds several times faster than the largest.
+        if xp is jnp or not np.vdot(array, array) <= _LARGEST:
             array = xp.where(xp.isfinite(array), xp.clip(array, -_LARGEST, _LARGEST), array)
     return array.astype(np.float32) if isinstance(array, np.ndarray) else array
 

@@ -25,7 +25,7 @@ class Layout(enum.Enum):
     @classmethod
     def of(cls, device: Any = None) -> "Layout":
         """Returns the layout for a device, or for the one that new arrays go to."""
-        return {"cpu": cls.CPU, "tpu": cls.TPU}.get(platform_of(device), cls.GPU)
+        return _BY_PLATFORM.get(platform_of(device), cls.GPU)
 
     @property
     def is_for_host(self) -> bool:
@@ -56,3 +56,6 @@ class Layout(enum.Enum):
         if self is Layout.TPU and (size := math.prod(shape)) > _TPU_VECTOR:
             return (size + -size % _TPU_VECTOR,)
         return shape
+
+
+_BY_PLATFORM = {layout.value: layout for layout in Layout}

@@ -6,35 +6,44 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jreplay._base.schema import Shape
+
 
 class Verb(NamedTuple):
     """All of a call that a compiled program depends on."""
 
     function: Callable[..., Any]
-    options: tuple[tuple[str, Any], ...]
-    shapes: tuple[Any, ...]
     changes: bool
+    options: tuple[tuple[str, Any], ...]
+    structure: Any
+    kinds: tuple[tuple[Shape, Any], ...]
+    """The shape of each leaf of the arguments, and its dtype if it is a NumPy array."""
 
 
 class Call(NamedTuple):
-    """A call of `function(buffer, *args, **options)`."""
+    """A call of `function(buffer, *args, **options)`, with the leaves of `args`."""
 
     verb: Verb
-    args: tuple[Any, ...]
+    leaves: list[Any]
 
 
 def change(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
     """A call that gets the buffer donated. It returns the new one, or that and a result."""
-    return Call(Verb(function, tuple(options.items()), _shapes(args), True), args)
+    return _call(function, True, args, options)
 
 
 def read(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
     """A call that returns a result, and leaves the buffer as it is."""
-    return Call(Verb(function, tuple(options.items()), _shapes(args), False), args)
+    return _call(function, False, args, options)
 
 
-def _shapes(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([getattr(leaf, "shape", ()) for leaf in jax.tree_util.tree_leaves(args)])
+def _call(function: Callable[..., Any], changes: bool, args: Any, options: dict[str, Any]) -> Call:
+    leaves, structure = jax.tree_util.tree_flatten(args)
+    kinds = [
+        (x.shape, x.dtype) if type(x) is np.ndarray else (getattr(x, "shape", ()), None)
+        for x in leaves
+    ]
+    return Call(Verb(function, changes, tuple(options.items()), structure, tuple(kinds)), leaves)
 
 
 def usual_rows(rows: int) -> int:

@@ -43,15 +43,14 @@ def compiled(step: LearnStep) -> Any:
 
 def learn(
     buffer: Buffer,
-    leaves: list[Any],
+    state: PyTree,
     key: jax.Array,
     beta: Any,
     overrides: dict[str, Any],
     step: LearnStep,
-    structure: Any,
     shape: Shape,
 ) -> tuple[Buffer, tuple[PyTree, PyTree]]:
-    """Draws, steps the state with these leaves, and writes the errors back."""
+    """Draws, steps the state, and writes the errors back."""
     batch = draw(buffer, key, beta, overrides, shape)
-    state, errors, aux = compiled(step)(structure.unflatten(leaves), batch, key)
+    state, errors, aux = compiled(step)(state, batch, key)
     return buffer if errors is None else verbs.update(buffer, batch.id, errors), (state, aux)

@@ -13,6 +13,7 @@ import numpy as np
 from jreplay._core.buffer import Buffer
 from jreplay._kernels import finished
 from jreplay._memory.calls import Call, Verb
+from jreplay._memory.parcel import Parcel
 from jreplay._memory.placement import check_room
 
 Plan = tuple[Verb, ...]
@@ -30,13 +31,16 @@ class Program:
         self._structure, self._plan = structure, plan
         self._changes = sum(verb.changes for verb in plan)
         self._jitted = jax.jit(self._traced, donate_argnums=0 if self._changes else ())
+        self._parcel = Parcel([kind for verb in plan for kind in verb.kinds])
         self._is_compiled = self._calls_back = False
         self._scratch = self.new_bytes = 0
         """What it returns beyond the donated arrays, on each device. Known once compiled."""
 
-    def _traced(self, leaves: list[Any], arguments: list[Any]) -> tuple[Any, Any]:
+    def _traced(self, leaves: list[Any], arguments: Any) -> tuple[Any, Any]:
         buffer, result = self._structure.unflatten(leaves), None
-        for turn, (verb, args) in enumerate(zip(self._plan, arguments, strict=True), 1):
+        given = iter(self._parcel.unpack(*arguments))
+        for turn, verb in enumerate(self._plan, 1):
+            args = verb.structure.unflatten([next(given) for _ in verb.kinds])
             returned = verb.function(buffer, *args, **dict(verb.options))
             if not verb.changes:
                 result = returned
@@ -49,8 +53,11 @@ class Program:
         leaves, structure = jax.tree.flatten(buffer)
         return leaves if structure == self._structure else buffer, result
 
+    def _arguments(self, calls: Sequence[Call]) -> Any:
+        return self._parcel.pack([leaf for call in calls for leaf in call.leaves])
+
     def _compile(self, leaves: list[Any], calls: Sequence[Call]) -> None:
-        arguments = [call.args for call in calls]
+        arguments = self._arguments(calls)
         lowered = self._jitted.lower(leaves, arguments)
         self._calls_back = "callback" in lowered.as_text()
         sizes: Any = lowered.compile().memory_analysis()
@@ -70,7 +77,7 @@ class Program:
         if not self._is_compiled:
             self._compile(leaves, calls)
         check_room(self._scratch + self.new_bytes, leaves[0].sharding.addressable_devices)
-        returned = self._jitted(leaves, [call.args for call in calls])
+        returned = self._jitted(leaves, self._arguments(calls))
         # Waiting brings a failure to light before the caller has let go of the old arrays.
         return jax.block_until_ready(returned) if self.new_bytes > _LARGE else returned
 

@@ -44,8 +44,6 @@ from jreplay._views.base import View
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NOTHING = contextlib.nullcontext()
-
 
 class Memory:
     """A buffer that changes in place, for Python loops and notebooks.
@@ -329,13 +327,14 @@ class Memory:
         with gate.lock:
             gate.wait("add", timeout, self._is_empty)
             state = self._state or options.new_state(example_from(items, options.streams, timed))
-            grows = options.capacity is None
-            # No interruption may come between a write and its count.
-            with Deferred() if gate.limit else _NOTHING:
-                count = state.write(items, mask, priority, timed=timed, grows=grows)
-                self._state = None if gate.is_closed else state  # A signal handler may close it.
-                if gate.limit:
-                    gate.count(added=count)
+            args = items, mask, priority, timed, options.capacity is None
+            if gate.limit is None:
+                count = state.write(*args)
+            else:
+                with Deferred():  # No interruption may come between a write and its count.
+                    gate.count(added=(count := state.write(*args)))
+                    self._state = state
+            self._state = None if gate.is_closed else state  # A signal handler may have closed it.
             state.review(count)
 
     def sample(
@@ -422,7 +421,8 @@ class Memory:
             4.0 8.0
         """
         check_untraced(state, beta, n, gamma)
-        checks.instance("step", step, Callable, "a function step(state, batch, key)")
+        if not callable(step):
+            raise TypeError(f"step must be a function (state, batch, key), got {step!r}.")
         with self._gate.lock:
             self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():

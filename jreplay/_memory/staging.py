@@ -106,7 +106,9 @@ class Stage:
         return self._joins
 
     def _count(self) -> None:
-        if self._counted < len(self._calls):
+        if self._counted == len(self._calls):
+            return
+        if self._counted + 1 < len(self._calls):
             self._calls[self._counted :] = writes.merged(self._calls[self._counted :], self.streams)
         for call in self._calls[self._counted :]:
             if isinstance(call, Write):
@@ -171,12 +173,12 @@ class Stage:
         calls = [*(x for x in waiting[-1:] if x.verb.function is writes.write_flat), step]
         plan = tuple([call.verb for call in calls])
         if (program := self._programs.get(plan)) is None:
-            sizes = (getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(step.args))
+            sizes = (getattr(leaf, "nbytes", 0) for leaf in step.leaves)
             if not self._recurs(plan, _STEP_REPEATS) or batch_bytes + sum(sizes) >= MOST_BYTES:
                 return None
             program = self._program(plan)
         # The step must meet the caller's settings, such as a check for NaN, and no shield.
-        if self.shielded() is not _NOTHING or program.may_raise(self._leaves, calls):
+        if self._needs_shield() or program.may_raise(self._leaves, calls):
             return None
         self._run_first(len(waiting) + 1 - len(calls), waiting)
         return self._run_together(program, calls)
@@ -230,7 +232,10 @@ class Stage:
         return self._execute(self._program((call.verb,)), [call])
 
     def _execute(self, program: Program, calls: list[Call]) -> Any:
-        with self.shielded():
+        if self._needs_shield():
+            with self.own_settings():
+                changed, result = program(self._leaves, calls)
+        else:
             changed, result = program(self._leaves, calls)
         if isinstance(changed, Buffer):
             self.adopt(changed)
@@ -240,13 +245,15 @@ class Stage:
 
     def shielded(self) -> contextlib.AbstractContextManager[None]:
         """`own_settings`, at no cost where they are in force already."""
-        differ = (
+        return self.own_settings() if self._needs_shield() else _NOTHING
+
+    def _needs_shield(self) -> bool:
+        return bool(
             _CONFIG.jax_debug_nans
             or _CONFIG.jax_debug_infs
             or _CONFIG.jax_transfer_guard_host_to_device
-            or self._has_x64 > _CONFIG.jax_enable_x64
+            or (self._has_x64 and not _CONFIG.jax_enable_x64)
         )
-        return self.own_settings() if differ else _NOTHING
 
     @contextlib.contextmanager
     def own_settings(self) -> Iterator[None]:

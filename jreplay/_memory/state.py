@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
-from jreplay._base.schema import as_array
+from jreplay._base.schema import as_array, check_priority
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
 from jreplay._core import access, resizing, verbs
@@ -27,7 +27,7 @@ from jreplay._memory import drawing, placement
 from jreplay._memory.calls import change, padded, read, usual_rows
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request
-from jreplay._memory.inputs import FewShapes, host_copy, read_on_host, to_host
+from jreplay._memory.inputs import FewShapes, host_copy, to_host
 from jreplay._memory.keys import typed
 from jreplay._memory.learning import LearnStep, learn
 from jreplay._memory.staging import Stage
@@ -74,7 +74,7 @@ class State:
 
     # Writing
 
-    def write(self, items: PyTree, mask: Any, priority: Any, *, timed: bool, grows: bool) -> int:
+    def write(self, items: PyTree, mask: Any, priority: Any, timed: bool, grows: bool) -> int:
         """Returns the number of items that the mask let in."""
         stage, is_bare = self.stage, not timed and mask is None and priority is None
         write, on_device = self._intake.exact(items) if is_bare else None, None
@@ -90,9 +90,13 @@ class State:
                 self._sweep(if_due=True)
                 joins = stage.joins if stage.checks_joins else None
                 self._append(self.codec.encode(write, stage.streams, joins))
+        elif write.steps == 1:
+            stage.append(write, 1)
         elif write.steps:
             self._append(write)
-        return write.steps * stage.streams if write.mask is None else np.count_nonzero(write.mask)
+        if write.mask is None:
+            return write.steps * stage.streams
+        return int(np.count_nonzero(write.mask))
 
     def _checked(self, items: PyTree, mask: Any, priority: Any, timed: bool) -> tuple[Write, Any]:
         """Returns the write. If a leaf stays on its device, it also returns the arguments."""
@@ -158,12 +162,13 @@ class State:
         id, priority, mask = verbs.check_update(id, priority, mask)
         if not priority.size or not self.stage.uses_priorities:
             return
-        is_on_host = isinstance(priority, np.ndarray) and not isinstance(mask, jax.Array)
-        is_at_hand = is_on_host and self.stage.config.layout.is_for_host
+        in_jax = [x for x in (priority, mask) if x is not None and type(x) is not np.ndarray]
+        is_at_hand = self.stage.config.layout.is_for_host and all(x.is_ready() for x in in_jax)
         if not is_at_hand and self._may_wait_on_device(id, priority, mask):
             return self.stage.append(change(verbs.reprioritize, *_copied((id, priority, mask))))
-        if not is_on_host:
-            id, priority, mask = verbs.check_update(id, priority, mask, read_on_host)
+        if in_jax:
+            priority = check_priority(to_host(priority))
+            mask = None if mask is None else to_host(mask) != 0
         # An id of zeros names nothing, so it serves for masked rows and for padding.
         id = to_host(id) if mask is None else to_host(id) * mask[..., None]
         rows = usual_rows(priority.size)
@@ -226,11 +231,9 @@ class State:
     def learn(self, step: LearnStep, state: PyTree, request: Request) -> Any:
         """Draws, steps and updates in one program. Returns None if they must go one by one."""
         key, shape, drawn, beta, overrides = request
-        leaves, structure = jax.tree_util.tree_flatten(state)
-        if self.codec or self._device or drawn != shape or not self._is_beside_buffer(leaves):
+        call = change(learn, state, key, beta, overrides, step=step, shape=shape)
+        if self.codec or self._device or drawn != shape or not self._is_beside_buffer(call.leaves):
             return None
-        options = {"step": step, "structure": structure, "shape": shape}
-        call = change(learn, leaves, key, beta, overrides, **options)
         return self.stage.run_step(call, math.prod(shape) * self.stage.config.schema.nbytes)
 
     def _is_beside_buffer(self, leaves: list[Any]) -> bool:

@@ -32,9 +32,8 @@ class Write(NamedTuple):
     def of(cls, steps: int, leaves: list[Any], mask: Any, priority: Any) -> "Write":
         """Takes what `check_write` returned, on the host."""
         mask = None if mask is None or np.count_nonzero(mask) == mask.size else mask.ravel()
-        return cls(
-            steps, list(map(flat, leaves)), mask, None if priority is None else flat(priority)
-        )
+        priority = None if priority is None else priority.ravel()
+        return cls(steps, list(map(flat, leaves)), mask, priority)
 
     def taken(self, streams: int) -> np.ndarray:
         """Returns the mask as `[T, streams]`."""

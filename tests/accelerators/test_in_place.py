@@ -110,7 +110,7 @@ def test_the_cycle_of_a_memory_works_in_place(platform, view):
         calls.read(drawing.draw, np.zeros(2, np.uint32), None, {}, shape=(BATCH,)),
     ]
     program = Program(jax.tree.structure(buffer), tuple(call.verb for call in together))
-    arguments = [call.args for call in together]
+    arguments = program._arguments(together)
 
     def run(buffer, arguments):
         leaves, batch = program._traced(jax.tree.leaves(buffer), arguments)
