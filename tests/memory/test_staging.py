@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jreplay
 from jreplay import Memory
 from jreplay._memory import program, staging, state, writes
+from jreplay._memory.parcel import Parcel
 from tests.helpers.compilations import compilations
 from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import pointers
@@ -202,3 +203,14 @@ def test_staged_calls_ignore_the_settings_of_the_call_that_runs_them():
             memory.add(item)
             assert jax.device_get(memory.stats().size) == 2
         np.testing.assert_array_equal(memory.contents(), [0.1, np.nan])
+
+
+def test_a_parcel_gives_back_every_bit(rng):
+    bits = rng.integers(2**32, size=64, dtype=np.uint32)
+    leaves = [bits[:3] % 2 == 0, bits.view(np.float32).reshape(8, 8), np.int32([]), bits[:5]]
+    leaves += [np.float32([np.nan, -0.0, 1e-45]), bits.view(np.int8), np.array(-7, np.int32)]
+    parcel = Parcel([(leaf.shape, leaf.dtype) for leaf in leaves])
+    words, others = parcel.pack(leaves)
+    assert len(others) == 1
+    for got, leaf in zip(jax.jit(parcel.unpack)(words, others), leaves, strict=True):
+        assert (got.dtype, got.shape, got.tobytes()) == (leaf.dtype, leaf.shape, leaf.tobytes())
