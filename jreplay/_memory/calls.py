@@ -9,6 +9,10 @@ import numpy as np
 from jreplay._base.schema import Shape
 
 
+class MayFailError(Exception):
+    """Raised while tracing a call that could fail as it runs, and take a donated buffer along."""
+
+
 class Verb(NamedTuple):
     """All of a call that a compiled program depends on."""
 

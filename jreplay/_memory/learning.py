@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jreplay._base.checks import is_traced
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch
-from jreplay._base.schema import Shape
+from jreplay._base.schema import Shape, detached
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer
+from jreplay._memory.calls import MayFailError
 from jreplay._memory.drawing import draw
 from jreplay._memory.keys import typed
 
@@ -23,10 +25,15 @@ _OF_THE_STEP = np.array([0, 0xFFFF0000], np.uint32)
 
 @functools.lru_cache(maxsize=16)
 def compiled(step: LearnStep) -> Any:
-    """Returns `step`, but taking the words of the draw's key."""
+    """Returns `step`, but taking the words of the draw's key, and with a fourth result.
 
-    def checked(state: PyTree, batch: Batch, key: jax.Array) -> tuple[PyTree, Any, PyTree]:
-        returned = step(state, batch, typed(key ^ _OF_THE_STEP))
+    That is None, or `()` if the step calls back into Python and so could fail while it runs.
+    """
+    jitted = jax.jit(lambda *args: step(*args))  # It traces once, and ignores the step's donations.
+
+    def checked(state: PyTree, batch: Batch, key: jax.Array) -> tuple[PyTree, Any, PyTree, Any]:
+        args = state, batch, typed(key ^ _OF_THE_STEP)
+        returned = jitted(*args)
         if not isinstance(returned, tuple) or len(returned) != 3:
             is_tuple = isinstance(returned, tuple)
             got = f"{len(returned)} values" if is_tuple else f"a {type(returned).__name__}"
@@ -36,9 +43,17 @@ def compiled(step: LearnStep) -> Any:
             )
         if returned[1] is not None:
             verbs.check_update(batch.id, returned[1], None)
-        return returned
+        traced = jax.make_jaxpr(jitted)(*args) if is_traced(key) else None  # Not if jit is off.
+        may_fail = traced is not None and (traced.effects or "callback" in str(traced))
+        return *returned, () if may_fail else None
 
     return jax.jit(checked)
+
+
+def detached_state(state: PyTree) -> PyTree:
+    """Copies the NumPy leaves, which JAX may read after the user has reused them."""
+    has_any = np.ndarray in map(type, jax.tree_util.tree_leaves(state))
+    return jax.tree.map(detached, state) if has_any else state
 
 
 def learn(
@@ -52,5 +67,7 @@ def learn(
 ) -> tuple[Buffer, tuple[PyTree, PyTree]]:
     """Draws, steps the state, and writes the errors back."""
     batch = draw(buffer, key, beta, overrides, shape)
-    state, errors, aux = compiled(step)(state, batch, key)
+    state, errors, aux, risk = compiled(step)(state, batch, key)
+    if risk is not None:
+        raise MayFailError
     return buffer if errors is None else verbs.update(buffer, batch.id, errors), (state, aux)

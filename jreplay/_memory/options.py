@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
 from jreplay._base.pytree import PyTree
@@ -77,6 +78,11 @@ class Options:
         if self.rule == Reservoir.__name__:
             raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
         return None
+
+    def note_cut(self, mask: np.ndarray) -> None:
+        """Tells the recorders that the open episodes of these streams have been ended for them."""
+        for recorder in self.recorders:
+            recorder.note_cut(mask.ravel())
 
     def new_state(self, example: PyTree) -> State:
         """Returns the state of an empty memory."""

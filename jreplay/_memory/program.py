@@ -31,8 +31,9 @@ class Program:
         self._structure, self._plan = structure, plan
         self._changes = sum(verb.changes for verb in plan)
         self._jitted = jax.jit(self._traced, donate_argnums=0 if self._changes else ())
-        self._parcel = Parcel([kind for verb in plan for kind in verb.kinds])
-        self._is_compiled = self._calls_back = False
+        kinds = [kind for verb in plan for kind in verb.kinds]
+        self._parcel, self._takes_results = Parcel(kinds), any(x is None for _, x in kinds)
+        self._is_compiled = False
         self._scratch = self.new_bytes = 0
         """What it returns beyond the donated arrays, on each device. Known once compiled."""
 
@@ -58,26 +59,23 @@ class Program:
 
     def _compile(self, leaves: list[Any], calls: Sequence[Call]) -> None:
         arguments = self._arguments(calls)
-        lowered = self._jitted.lower(leaves, arguments)
-        self._calls_back = "callback" in lowered.as_text()
-        sizes: Any = lowered.compile().memory_analysis()
+        sizes: Any = self._jitted.lower(leaves, arguments).compile().memory_analysis()
         from_host = sum(x.nbytes for x in jax.tree.leaves(arguments) if isinstance(x, np.ndarray))
         self._scratch = sizes.temp_size_in_bytes + from_host
         self.new_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         self._is_compiled = True
 
-    def may_raise(self, leaves: list[Any], calls: Sequence[Call]) -> bool:
-        """Whether it calls back into Python, where a user's function could make it fail."""
-        if not self._is_compiled:
-            self._compile(leaves, calls)
-        return self._calls_back
-
-    def __call__(self, leaves: list[Any], calls: Sequence[Call]) -> Any:
+    def __call__(self, leaves: list[Any], calls: Sequence[Call], is_on_host: bool) -> Any:
         """Returns the new leaves, or a buffer of a new structure, or None; and the result."""
         if not self._is_compiled:
             self._compile(leaves, calls)
         check_room(self._scratch + self.new_bytes, leaves[0].sharding.addressable_devices)
-        returned = self._jitted(leaves, self._arguments(calls))
+        arguments = self._arguments(calls)
+        if is_on_host and self._changes and self._takes_results:
+            # An argument whose own computation fails would spoil the buffer. On an accelerator,
+            # this wait would leave the device idle between two programs.
+            jax.block_until_ready(arguments)
+        returned = self._jitted(leaves, arguments)
         # Waiting brings a failure to light before the caller has let go of the old arrays.
         return jax.block_until_ready(returned) if self.new_bytes > _LARGE else returned
 

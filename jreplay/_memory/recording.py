@@ -38,7 +38,7 @@ class Streams:
 
     def __init__(self, memory: Any, first: int | None) -> None:
         self._memory, self._first = memory, first
-        self._has_claim = False
+        self._has_claim = self.is_cut = False
         self._intake: Intake | None = None
         """The memory's intake, once it has taken a step of this recorder just as it came.
 
@@ -136,8 +136,14 @@ class Streams:
 
     def truncate(self, mask: np.ndarray) -> None:
         if self._has_claim:
-            with contextlib.suppress(ClosedError):  # The environment may outlive the memory.
+            # The environment may outlive the memory.
+            with contextlib.suppress(ClosedError), self._memory._gate.lock:
+                was_cut = self.is_cut
                 self._memory.truncate(mask=self._spread(mask).reshape(self._whole))
+                self.is_cut = was_cut
+
+    def note_cut(self, mask: np.ndarray) -> None:
+        self.is_cut |= bool(mask[self._rows].any())
 
     def _spread(self, array: np.ndarray) -> np.ndarray:
         """Returns a flat array for all of the memory's streams, with zeros for those of others."""

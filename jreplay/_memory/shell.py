@@ -31,7 +31,7 @@ from jreplay._memory.drawing import Request, Sizes
 from jreplay._memory.gate import Gate, refuse_sending
 from jreplay._memory.inputs import check_untraced, example_from, host_copy, read_on_host
 from jreplay._memory.keys import Keys
-from jreplay._memory.learning import LearnStep, compiled
+from jreplay._memory.learning import LearnStep, compiled, detached_state
 from jreplay._memory.limiter import RateLimit, check_limit
 from jreplay._memory.options import NO_VIEW, Options
 from jreplay._memory.state import State
@@ -423,6 +423,7 @@ class Memory:
         check_untraced(state, beta, n, gamma)
         if not callable(step):
             raise TypeError(f"step must be a function (state, batch, key), got {step!r}.")
+        state = detached_state(state)
         with self._gate.lock:
             self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():
@@ -433,14 +434,16 @@ class Memory:
                 batch = own.draw(request)
                 self._drew(request)
         # Other threads may add meanwhile, and Ctrl-C may stop the step.
-        state, errors, aux = compiled(step)(state, batch, request.key)
+        state, errors, aux, risk = compiled(step)(state, batch, request.key)
         if errors is not None:
-            self.update(batch.id, errors)
+            self.update(batch.id, errors if risk is None else jax.block_until_ready(errors))
         return state, aux
 
     def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
         check_untraced(id, priority, mask)
+        if hasattr(priority, "block_until_ready") and self._state and self._state.stage.is_on_host:
+            priority.block_until_ready()  # Here, other threads need not wait for the learner too.
         with self._gate.lock:
             self._existing("update").update(id, priority, mask)
 
@@ -518,6 +521,7 @@ class Memory:
             if self._state is not None:
                 self._state.clear()
             self._gate.restart(0)
+            self._options.note_cut(np.ones(self.streams, bool))
 
     def close(self) -> None:
         """Frees the data and empties `directory`. Waits, and all later calls, raise `ClosedError`.
@@ -542,8 +546,10 @@ class Memory:
         check_untraced(mask)
         with self._gate.alone():
             flags = check_mask(mask, LeadingAxes(self.streams, timed=False), read_on_host)
+            flags = np.ones(self.streams, bool) if flags is None else flags
             if self._state is not None:
-                self._state.truncate(np.ones(self.streams, bool) if flags is None else flags)
+                self._state.truncate(flags)
+                self._options.note_cut(flags)
 
     def resize(
         self, capacity: int | float | None, *, streams: int | tuple[int, ...] | None = None
@@ -555,6 +561,7 @@ class Memory:
             capacity = self._options.check_capacity(capacity, shape)
             if self._state is not None and streams is not None:
                 self._state = self._state.restreamed(capacity, shape)
+                self._options.note_cut(np.ones(self.streams, bool))
             elif self._state is not None and capacity is not None:
                 self._state.resize(capacity)
             self._options.capacity, self._options.streams = capacity, shape

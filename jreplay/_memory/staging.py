@@ -11,6 +11,7 @@ change. Everything else needs signal handlers to be `Deferred`.
 import collections
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from jreplay._base.signals import Deferred
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, state_of, static_view
 from jreplay._memory import tally, writes
-from jreplay._memory.calls import Call, change, read
+from jreplay._memory.calls import Call, MayFailError, change, read
 from jreplay._memory.inputs import to_host
 from jreplay._memory.joins import Joins
 from jreplay._memory.program import MOST_PROGRAMS, Plan, Program, program_for
@@ -56,6 +57,7 @@ class Stage:
         self._leaves: list[jax.Array] = jax.tree.leaves(buffer)
         self._structure: Any = jax.tree.structure(buffer)
         self.config = config_of(buffer)
+        self.is_on_host = self.config.layout.is_for_host
         self.uses_priorities = state_of(buffer).sampler._uses_priorities
         self._programs: dict[Plan, Program] = {}
         self._repeats: collections.Counter[Plan] = collections.Counter()
@@ -169,6 +171,9 @@ class Stage:
 
         Otherwise it does nothing, and returns None.
         """
+        # The step must meet the caller's settings, such as a check for NaN, and no shield.
+        if self._needs_shield() or _CONFIG.jax_disable_jit:
+            return None
         waiting = self._waiting()
         calls = [*(x for x in waiting[-1:] if x.verb.function is writes.write_flat), step]
         plan = tuple([call.verb for call in calls])
@@ -177,11 +182,13 @@ class Stage:
             if not self._recurs(plan, _STEP_REPEATS) or batch_bytes + sum(sizes) >= MOST_BYTES:
                 return None
             program = self._program(plan)
-        # The step must meet the caller's settings, such as a check for NaN, and no shield.
-        if self._needs_shield() or program.may_raise(self._leaves, calls):
-            return None
         self._run_first(len(waiting) + 1 - len(calls), waiting)
-        return self._run_together(program, calls)
+        try:
+            return self._run_together(program, calls)
+        except MayFailError:
+            del self._programs[plan]
+            self._repeats[plan] = -sys.maxsize
+            return None
 
     def _waiting(self) -> list[Call]:
         self._count()
@@ -234,9 +241,9 @@ class Stage:
     def _execute(self, program: Program, calls: list[Call]) -> Any:
         if self._needs_shield():
             with self.own_settings():
-                changed, result = program(self._leaves, calls)
+                changed, result = program(self._leaves, calls, self.is_on_host)
         else:
-            changed, result = program(self._leaves, calls)
+            changed, result = program(self._leaves, calls, self.is_on_host)
         if isinstance(changed, Buffer):
             self.adopt(changed)
         elif changed is not None:

@@ -163,8 +163,7 @@ class State:
         if not priority.size or not self.stage.uses_priorities:
             return
         in_jax = [x for x in (priority, mask) if x is not None and type(x) is not np.ndarray]
-        is_at_hand = self.stage.config.layout.is_for_host and all(x.is_ready() for x in in_jax)
-        if not is_at_hand and self._may_wait_on_device(id, priority, mask):
+        if not self.stage.is_on_host and self._may_wait_on_device(id, priority, mask):
             return self.stage.append(change(verbs.reprioritize, *_copied((id, priority, mask))))
         if in_jax:
             priority = check_priority(to_host(priority))
@@ -238,8 +237,8 @@ class State:
 
     def _is_beside_buffer(self, leaves: list[Any]) -> bool:
         """Arrays that are bound to another device would draw the whole buffer there."""
-        first = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
-        return first is None or first.sharding.addressable_devices == self.stage.devices
+        places = {leaf.sharding for leaf in leaves if hasattr(leaf, "sharding")}
+        return all(place.addressable_devices == self.stage.devices for place in places)
 
     def read(self, id: Any, key: np.ndarray) -> Batch:
         self._check_batch(id.size // 2)

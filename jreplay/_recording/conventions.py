@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 
 
@@ -13,6 +13,12 @@ def _wrappers(env: Any, kind: type) -> Iterator[Any]:
         if isinstance(env, kind):
             yield env
         env = env.env
+
+
+def _may_change_obs(wrapper: VectorWrapper) -> bool:
+    """Of Gymnasium's own steps, only one does. Of any other, nothing is known."""
+    is_known = type(wrapper).step.__module__.startswith("gymnasium.")
+    return isinstance(wrapper, gym.vector.VectorObservationWrapper) or not is_known
 
 
 def is_vector_ale(env: Any) -> bool:
@@ -33,10 +39,11 @@ def reset_mode(env: Any) -> AutoresetMode:
             "env.unwrapped.autoreset_mode to its gymnasium.vector.AutoresetMode."
         )
     mode = AutoresetMode(mode)
-    if mode is AutoresetMode.SAME_STEP and any(_wrappers(env, gym.vector.VectorObservationWrapper)):
+    if mode is AutoresetMode.SAME_STEP and any(map(_may_change_obs, _wrappers(env, VectorWrapper))):
         raise ValueError(
-            "With same-step reset, a vector wrapper of observations may leave the final ones "
-            "unchanged. Wrap each environment of the vector instead, or use next-step reset."
+            "With same-step reset, a vector wrapper that changes observations may leave the final "
+            "ones unchanged. Wrap each environment of the vector instead, or use next-step reset. "
+            "If your own wrapper changes none, put it around the recorder."
         )
     if any(_wrappers(env, DictInfoToList)):
         raise ValueError("record reads info as a dict. Put DictInfoToList around the recorder.")

@@ -22,6 +22,9 @@ class Form(NamedTuple):
 class Target(Protocol):
     """The streams of one recorder. Masks have their shape."""
 
+    is_cut: bool
+    """Set when someone else has ended their episodes. The recorder clears it."""
+
     def prepare(self, fields: Step, streams: Shape, pad: str | None) -> Form:
         """Adapts to steps with these `Field`s, which lack the extras, or refuses them.
 

@@ -25,6 +25,7 @@ Extras = Callable[[Info], PyTree]
 _UNSEEN = "The recorder has seen no observation yet. Call reset on what record returned."
 _FAILED = "The last step or reset raised, so the state of the environment is unknown. Call reset."
 _ENDED = "An episode has ended, and this environment does not reset itself. Call reset."
+_CUT = "The memory has ended this episode, so it could not give back the next stacks. Call reset."
 _SKIPPED = "The stacks of frames reach back into the pause, which is not stored. Call reset."
 
 
@@ -111,6 +112,10 @@ class Recording:
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
+        if self._target.is_cut:
+            self._target.is_cut = False
+            if self._stacks and self._any(self._is_open):
+                self._fault = self._fault or _CUT
         if self._fault:
             raise ResetNeeded(self._fault)
         was_over = self._any(self._is_over)
@@ -145,7 +150,7 @@ class Recording:
                 before, next_obs = self._stacks.newest(before, next_obs, mask)
             leaves = [*before, *taken, *self._rewards.leaves(reward), *next_obs]
             leaves += self._leaf(is_terminal), self._leaf(is_cut)
-            self._add(leaves, info, mask)
+            self._add(leaves, info, mask, ended=restarted)
             self._is_open = is_real & ((is_terminal | is_cut) ^ True)
         obs = self._lives.shown(obs) if self._lives else obs
         self._obs, self._is_over, self._fault = seen, is_over, None
@@ -196,8 +201,11 @@ class Recording:
                 leaf.reshape(len(ended), -1)[row] = final
         return leaves
 
-    def _add(self, leaves: Leaves, info: Info, mask: np.ndarray | None) -> None:
-        extras = None if self._extras is None else self._extras(info)
+    def _add(self, leaves: Leaves, info: Info, mask: np.ndarray | None, ended: Any) -> None:
+        extras = None
+        if self._extras is not None:
+            has_final = self._resets_at_once and "final_info" in info
+            extras = self._extras(_merged(info, info["final_info"], ended) if has_final else info)
         if not self._any(self._is_open):
             self._target.claim()
         self._is_open = self._all  # If `add` is interrupted, it may have stored the step.
@@ -248,6 +256,18 @@ def record(env: Any, target: Target, extras: Any, terminal_on_life_loss: Any) ->
         )
     kind = Recorder if isinstance(env, gym.Env) else VectorRecorder
     return kind(env, target, extras, checks.switch("terminal_on_life_loss", terminal_on_life_loss))
+
+
+def _merged(info: Info, final: Info, ended: np.ndarray) -> Info:
+    """Gives the streams that a same-step reset has restarted the info of their last step."""
+    merged = info | final
+    for key in info.keys() & final.keys():
+        if isinstance(final[key], dict):
+            merged[key] = _merged(info[key], final[key], ended)
+        else:
+            rows = ended.reshape(-1, *[1] * (final[key].ndim - 1))
+            merged[key] = np.where(rows, final[key], info[key])
+    return merged
 
 
 def _check_kept(before: Leaves, after: Leaves, kept: np.ndarray) -> None:

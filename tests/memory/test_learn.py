@@ -16,6 +16,7 @@ from tests.helpers.devices import cpus, over
 from tests.helpers.networks import nnx
 from tests.helpers.pytrees import assert_same
 from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
+from tests.helpers.threads import apart
 
 EXACT = jreplay.Prioritized(alpha=1.0, eps=0.0)
 
@@ -161,8 +162,13 @@ def test_a_step_that_fails_leaves_the_memory_whole(step):
         count, _ = memory.learn(step, count, 4)
     memory.add(5)
     count = count.astype(float) if step is fails_when_traced else count
-    with pytest.raises(Exception, match=r"ZeroDiv|by zero|nan"), jax.debug_nans(step is gives_nan):
-        jax.block_until_ready(memory.learn(step, count, 4))
+
+    def learn():
+        with jax.debug_nans(step is gives_nan):
+            return memory.learn(step, count, 4)
+
+    with pytest.raises(Exception, match=r"ZeroDiv|by zero|nan"):
+        apart(learn)
     memory.add(6)
     assert memory.contents().tolist() == [1, 2, 3, 4, 5, 6] and memory.sample(4).valid.all()
 
@@ -216,3 +222,54 @@ def test_it_waits_for_the_rate_limit_and_counts_toward_it():
         memory.add(n, timeout=0)
         count, _ = memory.learn(count_and_report, count, 4, timeout=0)
     assert count == 5
+
+
+def test_a_step_that_gains_a_failing_callback_later_leaves_the_memory_whole():
+    def step(count, batch, key):
+        is_checked = count.dtype == jnp.int32
+        return jax.pure_callback(fails_at_four, count, count) if is_checked else count, None, None
+
+    memory = filled()
+    for _ in range(4):
+        memory.learn(step, jnp.float32(4), 4)
+    with pytest.raises(Exception, match="ZeroDiv"):
+        apart(lambda: memory.learn(step, jnp.int32(4), 4))
+    assert memory.contents().tolist() == [1, 2, 3, 4]
+
+
+def test_one_leaf_on_another_device_does_not_move_the_buffer():
+    memory, weights = filled(), jax.device_put(1.0, cpus()[1])
+    for _ in range(4):
+        memory.learn(with_two_leaves, (jnp.zeros(()), weights), 4)
+    assert memory._state.stage.devices == {jax.devices()[0]}
+
+
+def with_two_leaves(state, batch, key):
+    return state, state[0] + state[1] * batch.weight, None
+
+
+def test_without_jit_the_step_always_sees_values():
+    memory, seen = filled(jreplay.Uniform()), []
+
+    def step(state, batch, key):
+        seen.append(int(batch.data[0]))
+        return state, None, None
+
+    with jax.disable_jit():
+        for _ in range(4):
+            memory.learn(step, None, 1)
+    assert len(seen) == 4 and set(seen) <= {1, 2, 3, 4}
+
+
+def test_a_numpy_state_may_be_overwritten_after_the_call():
+    def step(state, batch, key):
+        slow = jnp.linalg.matrix_power(jnp.eye(300) * batch.valid[0], 64)
+        return state * slow[0, 0], None, None
+
+    block = np.zeros(2**13 + 16, np.float32)
+    memory, state = filled(), block[-block.ctypes.data % 64 // 4 :][: 2**13]  # JAX would not copy.
+    for turn in range(4):
+        state[:] = turn
+        result, _ = memory.learn(step, state, 4)
+        state[:] = -1
+        assert (np.asarray(result) == turn).all()

@@ -16,6 +16,7 @@ from tests.helpers.compilations import compilations
 from tests.helpers.devices import PREFERRED, cpus, over
 from tests.helpers.pytrees import pointers
 from tests.helpers.setups import constant_steps
+from tests.helpers.threads import apart
 from tests.helpers.versions import enable_x64
 
 EXACT = jreplay.Prioritized(alpha=1.0, eps=0.0)
@@ -214,3 +215,32 @@ def test_a_parcel_gives_back_every_bit(rng):
     assert len(others) == 1
     for got, leaf in zip(jax.jit(parcel.unpack)(words, others), leaves, strict=True):
         assert (got.dtype, got.shape, got.tobytes()) == (leaf.dtype, leaf.shape, leaf.tobytes())
+
+
+@pytest.mark.parametrize("method", ["update", "add", "rewrite", "learn"])
+def test_an_argument_whose_computation_fails_does_not_spoil_the_memory(method, monkeypatch):
+    def fail(x):
+        raise ZeroDivisionError
+
+    # JAX returns from `failing` at once only while its argument is still being computed.
+    slow = jax.jit(lambda x: jnp.linalg.matrix_power(x * jnp.eye(1000), 64)[0, :2])
+    failing = jax.jit(lambda x: jax.pure_callback(fail, x, x)).lower(slow(1.0)).compile()
+
+    def step(weights, batch, key):
+        return weights, weights, None
+
+    monkeypatch.setattr(state, "_LARGE_LEAF", 1)
+    monkeypatch.setattr(staging, "_STEP_REPEATS", 0)
+    memory = Memory(4, streams=2, sampler=EXACT)
+    memory.add(np.float32([1, 2]))
+    id = memory.sample(2).id
+    args = {"update": (id,), "add": (), "rewrite": (id,), "learn": (step,)}[method]
+
+    def call(value):
+        return getattr(memory, method)(*args, value, *[2] * (method == "learn"))
+
+    call(jnp.float32([1, 2]))
+    before = memory.contents().tolist()
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        apart(lambda: call(failing(slow(1.0))))
+    assert memory.contents().tolist() == before and memory.sample(2).valid.all()

@@ -160,9 +160,9 @@ def test_what_cannot_be_pieced_together_is_refused():
     class Silent(gym.vector.VectorEnv):
         num_envs, single_observation_space, single_action_space = 1, *[gym.spaces.Discrete(2)] * 2
 
-    class Forgetful(gym.vector.VectorWrapper):
+    class Forgetful(gym.vector.SyncVectorEnv):
         def step(self, actions):
-            return *self.env.step(actions)[:4], {}
+            return *super().step(actions)[:4], {}
 
     (envs, _), record = witnessed(cartpole, "SameStep"), jreplay.Memory(768).record
     witnessed(cartpole, "NextStep")  # Now Gymnasium's own check of the next wrapper passes.
@@ -173,4 +173,4 @@ def test_what_cannot_be_pieced_together_is_refused():
     with pytest.raises(ValueError, match="does not say when it resets"):
         record(Silent())
     with pytest.raises(ValueError, match='no "final_obs"'):
-        play_vector(record(Forgetful(envs)), "SameStep")
+        play_vector(record(Forgetful([cartpole] * 3, autoreset_mode="SameStep")), "SameStep")
