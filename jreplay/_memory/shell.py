@@ -193,7 +193,8 @@ class Memory:
             with Deferred():
                 buffer = stage.buffer()
             facts: dict[str, Any] = {"key": self._keys.words, "grows": self.capacity is None}
-            facts["sizes"] = list(self._sizes.uses.items())
+            if self._sizes.uses:
+                facts["sizes"] = list(self._sizes.uses.items())
             checkpoint.write(path, buffer, facts, state.codec)
 
     @classmethod
@@ -442,7 +443,8 @@ class Memory:
     def update(self, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Sets the priorities `[B]` of drawn rows, as `jreplay.update` does."""
         check_untraced(id, priority, mask)
-        if hasattr(priority, "block_until_ready") and self._state and self._state.stage.is_on_host:
+        state = self._state
+        if state and state.stage.is_on_host and hasattr(priority, "block_until_ready"):
             priority.block_until_ready()  # Here, other threads need not wait for the learner too.
         with self._gate.lock:
             self._existing("update").update(id, priority, mask)
