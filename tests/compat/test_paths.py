@@ -49,7 +49,7 @@ def test_the_table_has_every_private_array_of_a_train_state():
 
 def test_a_renamed_field_restores_what_a_release_saved(tmp_path):
     """Renames a field of the ring in a copy of the package, which then opens all three forms."""
-    package = shutil.copytree(ROOT / "jreplay", tmp_path / "jreplay")
+    package = shutil.copytree(Path(jreplay.__file__).parent, tmp_path / "jreplay")
     name = Ring._array_fields["tail"].name
     for path in set(package.rglob("*.py")) - {package / "_base" / "paths.py"}:
         path.write_text(re.sub(rf"\b{name}\b", "renamed", path.read_text()))

@@ -176,6 +176,7 @@ def test_ordered_dicts_load_without_a_target():
     np.testing.assert_array_equal(jax.tree.leaves(held), jax.tree.leaves(wanted))
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot open these arrays of NumPy 2")
 def test_the_drop_ins_functions_open_from_cloudpickle():
     saved = unpickled("cloudpickled")
     items, pairs, queue = (saved[name] for name in ("item", "prioritised", "queue"))
