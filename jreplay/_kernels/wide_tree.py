@@ -100,7 +100,7 @@ def _shares(key: jax.Array, size: int, stratified: bool, spare: int) -> list[jax
     if not stratified:
         return list(once(fractions)[:, :-1])
     row, column = (lax.broadcasted_iota(jnp.int32, fractions.shape, axis) for axis in (0, 1))
-    stratum = np.append(strata(size), 0).astype(np.float32)[None]
+    stratum = np.pad(strata(size), (0, 1)).astype(np.float32)[None]
     in_strata = jnp.where(column < size, stratum + fractions, jnp.floor(fractions * size))
     fractions = once(jnp.where(row == 0, in_strata / size, fractions))
     share = fractions[0, :-1] + fractions[0, -1]
