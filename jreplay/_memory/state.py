@@ -230,8 +230,10 @@ class State:
     def learn(self, step: LearnStep, state: PyTree, request: Request) -> Any:
         """Draws, steps and updates in one program. Returns None if they must go one by one."""
         key, shape, drawn, beta, overrides = request
+        if self.codec or self._device or drawn != shape:
+            return None
         call = change(learn, state, key, beta, overrides, step=step, shape=shape)
-        if self.codec or self._device or drawn != shape or not self._is_beside_buffer(call.leaves):
+        if not self._is_beside_buffer(call.leaves):
             return None
         return self.stage.run_step(call, math.prod(shape) * self.stage.config.schema.nbytes)
 
