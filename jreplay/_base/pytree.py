@@ -50,9 +50,9 @@ def _array_fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def _register_with_jax(cls: Any) -> None:
     fields = cls._array_fields
-    if all(
-        path == field.name and not field.metadata.get("optional") for path, field in fields.items()
-    ):
+    is_plain = all(path == x.name and not x.metadata.get("optional") for path, x in fields.items())
+    # JAX takes registered dataclasses with as many fields for equal, so its caches can mix them up.
+    if is_plain and cls.__module__.startswith("jreplay.") and not cls._has_look_alike:
         jax.tree_util.register_dataclass(cls)  # It flattens in C++, which speeds up every call.
         return
     statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
@@ -65,7 +65,8 @@ def _register_with_jax(cls: Any) -> None:
     def unflatten(layout: Any, children: Any) -> Any:
         paths, values = layout
         names = [fields[path].name for path in paths]
-        node = cls(**dict(zip([*names, *statics], [*children, *values], strict=True)))
+        # A pickled structure may lack the static fields that its class has gained since.
+        node = cls(**dict(zip([*names, *statics], [*children, *values], strict=False)))
         # A child that `jax.tree.map` turns into None must stay a child.
         vars(node)["_children"] = paths
         return node
@@ -94,6 +95,8 @@ class Node:
     """Subclasses become frozen keyword-only dataclasses, registered as pytrees."""
 
     _array_fields: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _has_look_alike: ClassVar[bool] = False
+    """Whether a class with as many fields can take its place. A user's subclass always may."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)

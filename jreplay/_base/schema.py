@@ -239,6 +239,13 @@ class Schema:
         paths = tuple(jax.tree_util.keystr(path) for path, _ in leaves)
         return cls(structure, tuple(field for _, field in leaves), paths)
 
+    def __eq__(self, other: object) -> bool:
+        """Only their hashes tell apart the structures of two dataclasses with the same fields."""
+        return isinstance(other, Schema) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        return hash(self.structure), self.structure, self.fields, self.paths
+
     @functools.cached_property
     def nbytes(self) -> int:
         """The size of one item."""

@@ -98,7 +98,7 @@ class Source(NamedTuple):
             raise description.foreign_class("when_full", when_full)
         blank = self.outline(content, own).shapes()
         found, wanted = (shard.replace(index=None) for shard in (self.shard, blank))
-        # As text, because JAX finds two structures equal even if their dataclasses differ.
+        # As text, because JAX finds two structures equal even if their rules' classes differ.
         if str(jax.tree.structure(found)) != str(jax.tree.structure(wanted)):
             raise description.foreign_class("when_full", when_full)
         for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
@@ -127,7 +127,7 @@ class Outline(NamedTuple):
     ) -> Self:
         """Takes what `Source.describe` gave, and the user's own classes of the settings in it."""
         known = scalars.rebuild(content["scalars"], content["buffer"], placement, own)
-        return cls(placement, has_priorities, placement.put(known))
+        return cls(placement, has_priorities, placement.put(known) if placement.sharding else known)
 
     def with_config(self, config: Config) -> Self:
         return self._replace(placement=dataclasses.replace(self.placement, config=config))

@@ -1,6 +1,6 @@
 """What a write does to a full buffer."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,8 @@ class Reject(WhenFull):
         >>> print(jreplay.contents(queue), jreplay.stats(queue).rejected)
         [0 1 2] 2
     """
+
+    _has_look_alike: ClassVar[bool] = True
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
         return RejectRule()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -224,3 +225,34 @@ def test_gradients_are_finite_at_the_edges():
         return jreplay.sample(buffer, key, 2).data.reward[0] + nothing
 
     assert jax.jit(jax.grad(total, (0, 1)))(0.0, 0.5) == (2.0, 0.0)
+
+
+def test_no_cache_of_jax_can_take_a_setting_for_another():
+    """Equal structures share a program whenever their hashes happen to collide."""
+    settings = [x for setup in SETUPS.values() for x in setup.values()]
+    settings += [jreplay.Items(), jreplay.Uniform(), jreplay.Overwrite(), jreplay.Reject()]
+    own = [type(f"Own{type(x).__name__}", (type(x),), {}) for x in settings]
+    settings += [copy_as(kind, x) for kind, x in zip(own, settings, strict=True)]
+    for role in (jreplay.View, jreplay.Sampler, jreplay.WhenFull):
+        for one, other in itertools.combinations([x for x in settings if isinstance(x, role)], 2):
+            if type(one) is not type(other):
+                assert jax.tree.structure(one) != jax.tree.structure(other)
+
+
+def copy_as(kind, setting):
+    twin = object.__new__(kind)
+    vars(twin).update(vars(setting))
+    return twin
+
+
+def test_an_item_class_may_be_defined_again_as_in_a_notebook():
+    for _ in range(2):
+
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class Item:
+            x: float
+
+        buffer, memory = jreplay.add(jreplay.init(Item(0.0), 4), Item(1.0)), jreplay.Memory(4)
+        memory.add(Item(1.0))
+        assert type(jreplay.sample(buffer, KEY, 1).data) is type(memory.sample(1).data) is Item
