@@ -1,10 +1,11 @@
 """Pickles that name nothing private, so that the code can be rearranged without stranding them.
 
-A buffer is pickled in its saved form. Any other public object is pickled as Python would do it, but
-under the public name of its class.
+A buffer is pickled in its saved form, or as a train state if its leaves are NumPy's. Any other
+public object is pickled as Python would do it, but under the public name of its class.
 """
 
 import copyreg
+import dataclasses
 import functools
 import importlib
 import os
@@ -15,12 +16,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jreplay._core.buffer import Buffer, config_of
+from jreplay._base.pytree import from_state_dict, to_state_dict
+from jreplay._core.buffer import Buffer, config_of, from_state, state_of
+from jreplay._core.verbs import with_layout
+from jreplay._kernels import Layout
 from jreplay._saving import description
 from jreplay._saving.folder import VERSION
 from jreplay._saving.form import Outline, Source, parts_in, undisturbed
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
+from jreplay._saving.verbs import converted
 
 _FIRST_PROCESS = os.getpid()
 _PROTOCOL = 2
@@ -61,36 +66,55 @@ def _reduce_buffer(name: str, buffer: Buffer) -> Any:
     if config_of(buffer).mesh is not None or (leaves and Placement.of(buffer).processes > 1):
         raise TypeError("A sharded buffer cannot be pickled, as its devices cannot. Use save.")
     on_host = not any(isinstance(leaf, jax.Array) for leaf in leaves)
-    if on_host and os.getpid() != _FIRST_PROCESS:  # JAX would hang in a forked child.
-        return _reduce_as_it_is(buffer)
     own = description.own_classes(buffer)
     with jax.core.eval_context(), undisturbed():
         try:
-            source = Source.of(buffer)
+            source = (
+                Source(Placement.of(buffer), state_of(buffer)) if on_host else Source.of(buffer)
+            )
             content = source.describe(config_of(buffer), with_code=True)
             source.check_loadable(content, own)
         except (TypeError, ValueError):  # Nor has one whose arrays were cast, sliced or dropped.
             return _reduce_as_it_is(buffer)
+        content |= {"version": VERSION, "classes": own}
+        if on_host:
+            return _unpickle, (name, content | _train_state(buffer))
         parts = {part.name: jax.device_get(source.read(part)) for part in parts_in(content)}
-    content |= {"version": VERSION, "parts": parts, "classes": own, "on_host": on_host}
-    return _unpickle, (name, content)
+    return _unpickle, (name, content | {"parts": parts})
+
+
+def _train_state(buffer: Buffer) -> Json:
+    """Returns NumPy leaves by their paths. JAX hangs in a forked child, and these open without."""
+    config = config_of(buffer)
+    if os.getpid() == _FIRST_PROCESS:  # This leaves out what was cleared or popped.
+        buffer = jax.tree.map(np.array, converted(buffer, config, lambda arrays: arrays))
+    return {"layout": config.layout.value, "state": to_state_dict(state_of(buffer))}
 
 
 def _reduce_as_it_is(buffer: Buffer) -> Any:
     return buffer.__reduce_ex__(_PROTOCOL)
 
 
-# What `multiprocessing` sends is not stored, and a forked child that gets it could not run JAX.
+# What `multiprocessing` sends is not stored, and a forked child could not take it apart with JAX.
 ForkingPickler.register(Buffer, _reduce_as_it_is)
 
 
 def _rebuild_buffer(content: Json) -> Buffer:
-    saved, parts = content["buffer"], content["parts"]
+    saved = content["buffer"]
     check_known("format version", [content["version"]], [VERSION])
     description.check_names(saved)
     description.check_precision(saved)
     with jax.core.eval_context(), undisturbed():
         placement = Placement(description.rebuild_config(saved), tuple(saved["stacked"]))
-        outline = Outline.of(content, placement, "priority" in parts["slots-0"], content["classes"])
-        buffer = outline.filled(parts_in(content), lambda part: parts[part.name])
-        return jax.tree.map(np.array, buffer) if content["on_host"] else buffer
+        if parts := content.get("parts"):
+            outline = Outline.of(
+                content, placement, "priority" in parts["slots-0"], content["classes"]
+            )
+            return outline.filled(parts_in(content), lambda part: parts[part.name])
+        state, here = content["state"], placement.config.layout
+        config = dataclasses.replace(placement.config, layout=Layout(content["layout"]))
+        outline = Outline.of(content, placement, state["priority"] is not None, content["classes"])
+        buffer = from_state(config, from_state_dict(outline.with_config(config).shapes(), state))
+        return (
+            buffer if here is config.layout else jax.tree.map(np.array, with_layout(buffer, here))
+        )

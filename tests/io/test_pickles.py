@@ -77,33 +77,39 @@ def test_a_buffer_keeps_its_ids_priorities_and_counters(name):
     buffer = jreplay.update(jreplay.extend(buffer, steps(10)), ids, np.arange(8.0))
     again = reopened(buffer)
     assert types(again) == types(buffer)
+    assert_same(reopened(jax.device_get(buffer)), again)
     assert_same(facts(again), facts(buffer))
     assert_same(*(facts(jreplay.extend(x, steps(20))) for x in (again, buffer)))
 
 
+each_place = pytest.mark.parametrize("move", [jax.device_put, jax.device_get])
+
+
+@each_place
 @pytest.mark.parametrize(("writer", "reader"), [("gpu", "cpu"), ("cpu", "tpu")])
-def test_a_buffer_takes_the_layout_of_the_device_that_opens_it(writer, reader):
+def test_a_buffer_takes_the_layout_of_the_device_that_opens_it(writer, reader, move):
     def made():
         buffer = jreplay.init(np.zeros((9, 15)), 40, sampler=jreplay.Prioritized())
         return jreplay.add(buffer, np.arange(135.0).reshape(9, 15), priority=3.0)
 
     with platforms.forced(writer):
-        data = pickle.dumps(made())
+        data = pickle.dumps(move(made()))
     with platforms.forced(reader):
         assert_same(pickle.loads(data), made())
 
 
-def test_what_was_cleared_or_popped_is_not_in_the_bytes():
+@each_place
+def test_what_was_cleared_or_popped_is_not_in_the_bytes(move):
     gone, kept = (np.frombuffer(text, np.uint8) for text in (b"a private note", b"a public entry"))
     queue = jreplay.extend(jreplay.init(gone, 4), np.stack([gone, kept]))
     assert gone.tobytes() in pickle.dumps(queue)
-    popped = pickle.dumps(jreplay.pop(queue, 1)[0])
+    popped = pickle.dumps(move(jreplay.pop(queue, 1)[0]))
     assert gone.tobytes() not in popped and kept.tobytes() in popped
 
     step = constant_steps(1.0).replace(obs=gone, next_obs=gone, extras=gone)
     episodes = jreplay.add(jreplay.init(step, 4, view=jreplay.Transitions()), step)
     assert gone.tobytes() in pickle.dumps(episodes)
-    assert gone.tobytes() not in pickle.dumps(jreplay.clear(episodes))
+    assert gone.tobytes() not in pickle.dumps(move(jreplay.clear(episodes)))
 
 
 def test_stacks_keep_the_settings_of_each_member():
@@ -113,6 +119,7 @@ def test_stacks_keep_the_settings_of_each_member():
     alphas = jnp.array([[0.1, 0.2], [0.3, 0.4]])
     for stack in (jax.vmap(jax.vmap(made))(alphas), jax.pmap(made, devices=cpus()[:2])(alphas[0])):
         assert_same(reopened(stack), stack)
+        assert_same(reopened(jax.device_get(stack)), stack)
 
 
 def test_items_of_any_type():
@@ -126,9 +133,10 @@ def test_items_of_any_type():
     assert_same(reopened(buffer), buffer)
 
 
-def test_subclasses_of_a_view_and_a_sampler_keep_their_own_fields():
+@each_place
+def test_subclasses_of_a_view_and_a_sampler_keep_their_own_fields(move):
     buffer = numbers(view=MyView(), sampler=Tempered(alpha=0.3, schedule=np.arange(3)))
-    again = reopened(buffer)
+    again = reopened(move(buffer))
     assert_same(again, buffer)
     assert (type(again.view), type(again.sampler)) == (MyView, Tempered)
 
@@ -248,17 +256,18 @@ def test_an_empty_stack():
 
 IN_A_FORK = """
 import multiprocessing, pickle, jax, jreplay
-buffer = jax.device_get(jreplay.add(jreplay.init(0.0, 12), 1.0))
+buffer = jax.device_get(jreplay.add(jreplay.init(0.0, 2**20, sampler=jreplay.Ranked()), 1.0))
 with multiprocessing.get_context("fork").Pool(1) as pool:
     data = pool.apply_async(pickle.dumps, (buffer,)).get(timeout=60)
-print(jreplay.contents(pickle.loads(data)))
+    opened = pool.apply_async(pickle.loads, (pickle.dumps(buffer),)).get(timeout=60)
+print(jreplay.contents(pickle.loads(data)), jreplay.contents(opened), b"jreplay._" in data)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_forked_child_takes_and_pickles_a_buffer_of_numpy_arrays():
+def test_a_forked_child_takes_pickles_and_opens_a_buffer_of_numpy_arrays():
     done = subprocess.run([sys.executable, "-c", IN_A_FORK], capture_output=True, text=True)
-    assert done.stdout == "[1.]\n", done.stderr
+    assert done.stdout == "[1.] [1.] False\n", done.stderr
 
 
 def test_numpy_leaves_come_back_writable():
