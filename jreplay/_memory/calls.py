@@ -29,6 +29,8 @@ class Call(NamedTuple):
 
     verb: Verb
     leaves: list[Any]
+    unsure: list[Any]
+    """The leaves that JAX may still be computing, and fail to."""
 
 
 def change(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
@@ -43,11 +45,15 @@ def read(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
 
 def _call(function: Callable[..., Any], changes: bool, args: Any, options: dict[str, Any]) -> Call:
     leaves, structure = jax.tree_util.tree_flatten(args)
-    kinds = [
-        (x.shape, x.dtype) if type(x) is np.ndarray else (getattr(x, "shape", ()), None)
-        for x in leaves
-    ]
-    return Call(Verb(function, changes, tuple(options.items()), structure, tuple(kinds)), leaves)
+    kinds, unsure = [], []
+    for leaf in leaves:
+        if type(leaf) is np.ndarray:
+            kinds.append((leaf.shape, leaf.dtype))
+        else:
+            kinds.append((getattr(leaf, "shape", ()), None))
+            unsure.append(leaf)
+    verb = Verb(function, changes, tuple(options.items()), structure, tuple(kinds))
+    return Call(verb, leaves, unsure)
 
 
 def usual_rows(rows: int) -> int:

@@ -31,8 +31,7 @@ class Program:
         self._structure, self._plan = structure, plan
         self._changes = sum(verb.changes for verb in plan)
         self._jitted = jax.jit(self._traced, donate_argnums=0 if self._changes else ())
-        kinds = [kind for verb in plan for kind in verb.kinds]
-        self._parcel, self._takes_results = Parcel(kinds), any(x is None for _, x in kinds)
+        self._parcel = Parcel([kind for verb in plan for kind in verb.kinds])
         self._is_compiled = False
         self._scratch = self.new_bytes = 0
         """What it returns beyond the donated arrays, on each device. Known once compiled."""
@@ -65,17 +64,12 @@ class Program:
         self.new_bytes = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         self._is_compiled = True
 
-    def __call__(self, leaves: list[Any], calls: Sequence[Call], is_on_host: bool) -> Any:
+    def __call__(self, leaves: list[Any], calls: Sequence[Call], devices: set[Any]) -> Any:
         """Returns the new leaves, or a buffer of a new structure, or None; and the result."""
         if not self._is_compiled:
             self._compile(leaves, calls)
-        check_room(self._scratch + self.new_bytes, leaves[0].sharding.addressable_devices)
-        arguments = self._arguments(calls)
-        if is_on_host and self._changes and self._takes_results:
-            # An argument whose own computation fails would spoil the buffer. On an accelerator,
-            # this wait would leave the device idle between two programs.
-            jax.block_until_ready(arguments)
-        returned = self._jitted(leaves, arguments)
+        check_room(self._scratch + self.new_bytes, devices)
+        returned = self._jitted(leaves, self._arguments(calls))
         # Waiting brings a failure to light before the caller has let go of the old arrays.
         return jax.block_until_ready(returned) if self.new_bytes > _LARGE else returned
 

@@ -137,10 +137,9 @@ class Streams:
     def truncate(self, mask: np.ndarray) -> None:
         if self._has_claim:
             # The environment may outlive the memory.
-            with contextlib.suppress(ClosedError), self._memory._gate.lock:
-                was_cut = self.is_cut
-                self._memory.truncate(mask=self._spread(mask).reshape(self._whole))
-                self.is_cut = was_cut
+            with contextlib.suppress(ClosedError), self._memory._gate.alone():
+                if state := self._memory._state:
+                    state.end_episodes(self._spread(mask).reshape(self._whole))
 
     def note_cut(self, mask: np.ndarray) -> None:
         self.is_cut |= bool(mask[self._rows].any())

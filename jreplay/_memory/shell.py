@@ -424,7 +424,6 @@ class Memory:
         check_untraced(state, beta, n, gamma)
         if not callable(step):
             raise TypeError(f"step must be a function (state, batch, key), got {step!r}.")
-        state = detached_state(state)
         with self._gate.lock:
             self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():
@@ -435,7 +434,7 @@ class Memory:
                 batch = own.draw(request)
                 self._drew(request)
         # Other threads may add meanwhile, and Ctrl-C may stop the step.
-        state, errors, aux, risk = compiled(step)(state, batch, request.key)
+        state, errors, aux, risk = compiled(step)(detached_state(state), batch, request.key)
         if errors is not None:
             self.update(batch.id, errors if risk is None else jax.block_until_ready(errors))
         return state, aux

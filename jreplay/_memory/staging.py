@@ -12,7 +12,7 @@ import collections
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from jreplay._base import versions
 from jreplay._base.signals import Deferred
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, state_of, static_view
-from jreplay._memory import tally, writes
+from jreplay._memory import ending, tally, writes
 from jreplay._memory.calls import Call, MayFailError, change, read
 from jreplay._memory.inputs import to_host
 from jreplay._memory.joins import Joins
@@ -56,15 +56,11 @@ class Stage:
         """Takes a buffer in place of the present one. No call may be staged."""
         self._leaves: list[jax.Array] = jax.tree.leaves(buffer)
         self._structure: Any = jax.tree.structure(buffer)
-        self.config = config_of(buffer)
+        self.config, self.devices = config_of(buffer), self._leaves[0].sharding.addressable_devices
         self.is_on_host = self.config.layout.is_for_host
         self.uses_priorities = state_of(buffer).sampler._uses_priorities
         self._programs: dict[Plan, Program] = {}
         self._repeats: collections.Counter[Plan] = collections.Counter()
-
-    @property
-    def devices(self) -> set[Any]:
-        return self._leaves[0].sharding.addressable_devices
 
     def buffer(self) -> Buffer:
         """Returns the buffer with every call done. The next change deletes its arrays."""
@@ -129,8 +125,9 @@ class Stage:
 
     # Changes
 
-    def append(self, call: Write | Call, steps: int = 0) -> None:
-        """Accepts a call that writes so many steps. It must fail for no reason but room."""
+    def append(self, call: Write | Call) -> None:
+        """Accepts a call, which must fail for no reason but room."""
+        steps = call.steps if type(call) is Write else 0
         if self._appended >= _MOST_CALLS or self._steps + steps > self.most_steps:
             with Deferred():
                 self.run()
@@ -148,7 +145,7 @@ class Stage:
         self._joins = None
 
     def truncate(self, mask: np.ndarray) -> None:
-        self.run(change(_truncate, mask))
+        self.run(change(ending.truncate, mask))
         self._tally.truncate(mask.ravel())
         if self._joins is not None:
             self._joins.truncate(mask.ravel())
@@ -205,7 +202,7 @@ class Stage:
         self._leave([])
         return result
 
-    def _leave(self, waiting: list[Call]) -> None:
+    def _leave(self, waiting: Sequence[Write | Call]) -> None:
         self._calls[:] = waiting
         self._appended = self._counted = len(waiting)
         self._steps = self.most_steps if waiting else 0
@@ -238,12 +235,23 @@ class Stage:
     def _run_alone(self, call: Call) -> Any:
         return self._execute(self._program((call.verb,)), [call])
 
+    def _wait_for(self, call: Call) -> None:
+        """An argument whose own computation fails would spoil the buffer. Its call is dropped."""
+        try:
+            jax.block_until_ready(call.unsure)
+        except Exception:
+            self._leave([other for other in self._calls if other is not call])
+            raise
+
     def _execute(self, program: Program, calls: list[Call]) -> Any:
+        for call in calls:
+            if call.unsure:
+                self._wait_for(call)
         if self._needs_shield():
             with self.own_settings():
-                changed, result = program(self._leaves, calls, self.is_on_host)
+                changed, result = program(self._leaves, calls, self.devices)
         else:
-            changed, result = program(self._leaves, calls, self.is_on_host)
+            changed, result = program(self._leaves, calls, self.devices)
         if isinstance(changed, Buffer):
             self.adopt(changed)
         elif changed is not None:
@@ -271,10 +279,6 @@ class Stage:
         x64 = versions.enable_x64() if self._has_x64 else _NOTHING
         with x64, jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
             yield
-
-
-def _truncate(buffer: Buffer, mask: jax.Array) -> Buffer:
-    return verbs.truncate(buffer, mask=mask)
 
 
 def _open_episodes(buffer: Buffer) -> tuple[Any, jax.Array]:

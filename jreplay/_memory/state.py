@@ -5,6 +5,7 @@ need signal handlers to be `Deferred`.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch
+from jreplay._base.records import Batch, Step
 from jreplay._base.schema import as_array, check_priority
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
@@ -23,13 +24,13 @@ from jreplay._core import access, resizing, verbs
 from jreplay._core.buffer import Buffer, from_state, state_of
 from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
-from jreplay._memory import drawing, placement
+from jreplay._memory import drawing, ending, placement
 from jreplay._memory.calls import change, padded, read, usual_rows
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request
 from jreplay._memory.inputs import FewShapes, host_copy, to_host
 from jreplay._memory.keys import typed
-from jreplay._memory.learning import LearnStep, learn
+from jreplay._memory.learning import LearnStep, detached_state, learn
 from jreplay._memory.staging import Stage
 from jreplay._memory.writes import MOST_BYTES, Intake, Write, flat
 from jreplay._saving import verbs as checkpoint
@@ -56,6 +57,7 @@ class State:
         self._intake = Intake(self.config)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
         self._written, self._next_review = 0, float(_FIRST_REVIEW)
+        self._returned: list[Any] = []
         self._recount(is_empty=is_empty)
 
     @property
@@ -90,8 +92,6 @@ class State:
                 self._sweep(if_due=True)
                 joins = stage.joins if stage.checks_joins else None
                 self._append(self.codec.encode(write, stage.streams, joins))
-        elif write.steps == 1:
-            stage.append(write, 1)
         elif write.steps:
             self._append(write)
         if write.mask is None:
@@ -122,7 +122,7 @@ class State:
     def _append(self, write: Write) -> None:
         stage = self.stage
         if write.steps <= stage.most_steps:
-            return stage.append(write, write.steps)
+            return stage.append(write)
         with Deferred():
             stage.run()
             self._check_room(8 * MOST_BYTES)
@@ -203,6 +203,13 @@ class State:
         if self.stage.is_episodic:
             self.stage.truncate(mask)
 
+    def end_episodes(self, mask: np.ndarray) -> None:
+        """`truncate`, but where `Step`s are plain items, it sets the flag of the newest."""
+        if self.stage.is_episodic:
+            self.stage.truncate(mask)
+        elif isinstance(step := self.config.schema.tree(), Step) and step.truncated.shape == ():
+            self.stage.run(change(ending.flag_newest, mask))
+
     def _sweep(self, *, if_due: bool = False) -> None:
         if self.codec and (not if_due or self.codec.needs_sweep(self.stage.config.capacity)):
             with self.stage.own_settings():
@@ -232,10 +239,17 @@ class State:
         key, shape, drawn, beta, overrides = request
         if self.codec or self._device or drawn != shape:
             return None
+        # In a loop, the state is what the last turn returned, and so needs no checks.
+        leaves, last = jax.tree_util.tree_leaves(state), self._returned
+        sure = len(last) if len(leaves) == len(last) and all(map(operator.is_, leaves, last)) else 0
+        state = state if sure else detached_state(state)
         call = change(learn, state, key, beta, overrides, step=step, shape=shape)
-        if not self._is_beside_buffer(call.leaves):
+        del call.unsure[:sure]
+        if call.unsure and not self._is_beside_buffer(call.unsure):
             return None
-        return self.stage.run_step(call, math.prod(shape) * self.stage.config.schema.nbytes)
+        result = self.stage.run_step(call, math.prod(shape) * self.stage.config.schema.nbytes)
+        self._returned = jax.tree_util.tree_leaves(result[0]) if result else []
+        return result
 
     def _is_beside_buffer(self, leaves: list[Any]) -> bool:
         """Arrays that are bound to another device would draw the whole buffer there."""

@@ -35,6 +35,10 @@ class Store(Saved):
         """Ends the masked streams' open episodes. Also returns the positions touched."""
         return self, None
 
+    def newest_rows(self) -> jax.Array:
+        """Each stream's newest row, or `NOWHERE` if it has none or keeps no order."""
+        raise NotImplementedError
+
     def pop(self, number: int) -> tuple[Self, jax.Array]:
         """Removes the oldest entries. Also returns their positions, `[streams * number]`."""
         raise ValueError(

@@ -25,6 +25,9 @@ class Reel(Store):
         start = iota(self.ring.streams) * rows
         return Cursor(start=start, row=self.head, valid=self.stored > 0, rows=rows)
 
+    def newest_rows(self) -> jax.Array:
+        return self._newest().flat()
+
     def _oldest(self) -> Cursor:
         return self._newest().moved(1 - self.stored)
 

@@ -45,6 +45,11 @@ class Table(Store):
         """The row of its own at which each stream's oldest entry is."""
         return self.ring.tail
 
+    def newest_rows(self) -> jax.Array:
+        position = self.ring.at(jnp.maximum(self.ring.held - 1, 0)[None])[0]
+        has_order = self.rule.age_of(self.ring, position) is not None
+        return jnp.where(has_order & (self.ring.held > 0), position, NOWHERE)
+
     def _oldest(self, number: int) -> jax.Array:
         offset = iota(number)[:, None]
         position = jnp.where(offset < self.ring.held[None], self.ring.at(offset), NOWHERE)

@@ -273,3 +273,34 @@ def test_a_numpy_state_may_be_overwritten_after_the_call():
         result, _ = memory.learn(step, state, 4)
         state[:] = -1
         assert (np.asarray(result) == turn).all()
+
+
+def failing(like):
+    """Returns an array whose computation fails, after the call that began it has returned."""
+    slowly = jax.jit(lambda x: jnp.linalg.matrix_power(x, 64))
+    matrix = jnp.eye(1000)
+    fail = jax.jit(lambda x: jax.pure_callback(lambda _: 1 // 0, like, x)).lower(matrix).compile()
+    return fail(slowly(matrix))
+
+
+def test_errors_whose_computation_fails_leave_the_memory_whole(layout):
+    memory = filled()
+    batch = memory.sample(4)
+
+    def update():
+        memory.update(batch.id, failing(batch.weight))
+        memory.add(5)
+        memory.sample(4)
+
+    with pytest.raises(Exception, match="ZeroDiv"):
+        apart(update)
+    assert memory.entries().priority[:4].tolist() == [1, 2, 3, 4] and memory.sample(4).valid.all()
+
+
+def test_a_state_whose_computation_fails_leaves_the_memory_whole(layout):
+    memory, count = filled(), jnp.int32(0)
+    for _ in range(4):
+        count, _ = memory.learn(count_and_report, count, 4)
+    with pytest.raises(Exception, match="ZeroDiv"):
+        apart(lambda: memory.learn(count_and_report, failing(count), 4))
+    assert memory.contents().tolist() == [1, 2, 3, 4]

@@ -332,10 +332,23 @@ def test_extras_pass_through_outer_wrappers_and_can_read_info():
 def test_items_and_windows_hold_the_steps(view):
     memory, env, episodes = recorded(cartpole(), view)
     play(env)
+    env.close()
     rows, data = steps_of(episodes), drawable(memory)
+    ends = [t == len(episode) - 1 for episode in episodes for t in range(len(episode))]
+    rows = [(*row, is_last) for row, is_last in zip(rows, ends, strict=True)]
     if isinstance(view, jreplay.Windows):
         rows = [jax.tree.map(lambda *x: np.array(x), *rows[t : t + 3]) for t in range(58)]
-    assert_same((data.obs, data.action, data.reward, data.next_obs, data.terminated), rows)
+    is_last = data.terminated | data.truncated
+    assert_same((data.obs, data.action, data.reward, data.next_obs, data.terminated, is_last), rows)
+
+
+def test_a_reset_flags_no_step_of_a_reservoir():
+    memory = jreplay.Memory(4, when_full=jreplay.Reservoir(jax.random.key(0)))
+    env = memory.record(cartpole())
+    for _ in range(8):
+        env.reset()
+        env.step(0)
+    assert not memory.contents().truncated.any()
 
 
 def test_sequences_are_the_episodes():
