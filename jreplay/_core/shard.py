@@ -123,18 +123,38 @@ class Shard(Saved):
         return self.replace(index=index)._refreshed(iota(ring.positions))
 
     def write(
-        self, leaves: list[Any], mask: Any, priority: Any, schema: Schema, steps: int
+        self,
+        leaves: list[Any],
+        mask: Any,
+        priority: Any,
+        only: Any = None,
+        *,
+        schema: Schema,
+        steps: int,
     ) -> Self:
-        """Stores so many items in each stream. For a single one, the time axis may be missing."""
+        """Stores so many items in each stream. For a single one, the time axis may be missing.
+
+        Every shard may instead get all items of `only` some streams, and finds its own among them.
+        """
         initial = self.sampler._initial_priority(self.index, self.peers)
         # Such a default can change at every step, unless all new items take it and show at once.
         is_constant = initial is None or (priority is None and isinstance(self.store, Table))
         if steps > 1 and not is_constant:
-            inputs = leaves, mask, priority
-            return lax.scan(lambda shard, x: (shard.write(*x, schema, 1), None), self, inputs)[0]
-        items, mask, lost = _as_items(schema, (steps, self.store.ring.streams), leaves, mask)
-        cuts = self.view._cuts(self.store, items, mask, lost)
-        store, written = self.store.write(items, mask if lost is None else mask & ~lost, cuts)
+
+            def one(shard: Self, step: tuple[Any, Any, Any]) -> tuple[Self, None]:
+                return shard.write(*step, only, schema=schema, steps=1), None
+
+            return lax.scan(one, self, (leaves, mask, priority))[0]
+        store = self.store
+        if only is not None:
+            only -= self.peers.index() * store.ring.streams
+            is_own = (only >= 0) & (only < store.ring.streams)
+            store, mask = store.narrowed(only), _as_flags(mask, (steps, len(only))) & is_own
+        items, mask, lost = _as_items(schema, (steps, store.ring.streams), leaves, mask)
+        cuts = self.view._cuts(store, items, mask, lost)
+        store, written = store.write(items, mask if lost is None else mask & ~lost, cuts)
+        if only is not None:
+            store = self.store.widened(store, jnp.where(is_own, only, NOWHERE))
         misfits = (0 if cuts is None else cuts.breaks) + (0 if lost is None else count(lost))
         shard = self.replace(store=store).counted(rejected=written.rejected, misfits=misfits)
         return shard._prioritized(written, priority, initial, before=self.store.ring)

@@ -120,6 +120,14 @@ def write(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, *, timed:
     return change(buffer, method, leaves, mask, priority, split=int(timed)) if steps else buffer
 
 
+def write_to(
+    buffer: Buffer, streams: jax.Array, leaves: list[Any], mask: Any, priority: Any
+) -> Buffer:
+    """`write`, of leaves `[T, K, ...]` to the K streams with these distinct flat indices."""
+    method = functools.partial(Shard.write, schema=buffer._config.schema, steps=len(leaves[0]))
+    return change(buffer, method, leaves, mask, priority, streams)
+
+
 @functools.partial(jax.jit, static_argnames="timed")
 def breaks(buffer: Buffer, leaves: list[Any], mask: Any, *, timed: bool) -> jax.Array:
     """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""

@@ -1,5 +1,6 @@
 """The calls that a memory makes on its buffer, as data, so that several can share one program."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 
 from jreplay._base.schema import Shape
+
+_ALIGNMENT, _LARGE = 64, 2**16
 
 
 class MayFailError(Exception):
@@ -63,6 +66,14 @@ def usual_rows(rows: int) -> int:
 
 def padded(array: np.ndarray, length: int) -> np.ndarray:
     """Appends zeros along the first axis, so that few lengths need a program."""
-    whole = np.zeros((length, *array.shape[1:]), array.dtype)
-    whole[: len(array)] = array
+    whole = aligned((length, *array.shape[1:]), array.dtype)
+    whole[: len(array)], whole[len(array) :] = array, 0
     return whole
+
+
+def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Returns an empty array. If it is large, JAX can use it on a CPU without a copy."""
+    if (size := math.prod(shape) * dtype.itemsize) < _LARGE:
+        return np.empty(shape, dtype)
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

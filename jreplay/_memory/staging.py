@@ -10,6 +10,7 @@ change. Everything else needs signal handlers to be `Deferred`.
 
 import collections
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -44,12 +45,17 @@ class Stage:
 
     def __init__(self, buffer: Buffer) -> None:
         self.adopt(buffer)
-        self.streams, self.most_steps = math.prod(buffer.streams), writes.most_steps(self.config)
+        self.streams = math.prod(buffer.streams)
+        self._most_steps = functools.cache(functools.partial(writes.most_steps, self.config.schema))
         self.is_episodic = isinstance(static_view(buffer), EpisodeView)
         self._numbers = writes.leaf_numbers(self.config.schema)
         self.checks_joins = getattr(static_view(buffer), "check_joins", False)
         self._calls: list[Write | Call] = []
-        self._steps = self._appended = self._counted = self._breaks = 0
+        self._appended = self._counted = self._breaks = 0
+        self.has_writers = False
+        """Their writes come at any moment and in any length, and each mix would be compiled."""
+        self._load = 0.0
+        """The staged steps, as a share of the longest write."""
         self._has_x64 = _CONFIG.jax_enable_x64
 
     def adopt(self, buffer: Buffer) -> None:
@@ -125,13 +131,17 @@ class Stage:
 
     # Changes
 
+    def most_steps(self, write: Write) -> int:
+        """Returns the longest write to the same streams that may be staged."""
+        return self._most_steps(write.width(self.streams))
+
     def append(self, call: Write | Call) -> None:
         """Accepts a call, which must fail for no reason but room."""
-        steps = call.steps if type(call) is Write else 0
-        if self._appended >= _MOST_CALLS or self._steps + steps > self.most_steps:
+        load = call.steps / self.most_steps(call) if type(call) is Write else 0
+        if self._appended >= _MOST_CALLS or self._load + load > 1:
             with Deferred():
                 self.run()
-        self._steps += steps
+        self._load += load
         self._appended += 1
         self._calls.append(call)
 
@@ -188,9 +198,18 @@ class Stage:
             return None
 
     def _waiting(self) -> list[Call]:
+        """Returns the staged calls that could share a program."""
         self._count()
         merged = writes.merged(self._calls, self.streams)
-        return [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
+        calls = [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
+        if self.has_writers:
+            functions = (call.verb.function for call in calls)
+            irregular = max(
+                (i for i, x in enumerate(functions, 1) if x is writes.write_flat), default=0
+            )
+            self._run_first(irregular, calls)
+            del calls[:irregular]
+        return calls
 
     def _run_first(self, number: int, waiting: list[Call]) -> None:
         for done in range(number):
@@ -205,7 +224,7 @@ class Stage:
     def _leave(self, waiting: Sequence[Write | Call]) -> None:
         self._calls[:] = waiting
         self._appended = self._counted = len(waiting)
-        self._steps = self.most_steps if waiting else 0
+        self._load = float(bool(waiting))
 
     def _shared(self, calls: list[Call]) -> Program | None:
         """Returns one program for all the calls, if they are worth it."""

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Step
-from jreplay._base.schema import as_array, check_priority
+from jreplay._base.schema import Field, as_array, check_priority
 from jreplay._base.signals import Deferred
 from jreplay._base.warn import warn
 from jreplay._core import access, resizing, verbs
@@ -90,12 +90,12 @@ class State:
         elif self.codec and write.steps:
             with Deferred():  # A sweep by a signal handler would free the new rows.
                 self._sweep(if_due=True)
-                joins = stage.joins if stage.checks_joins else None
+                joins = stage.joins.within(write.only) if stage.checks_joins else None
                 self._append(self.codec.encode(write, stage.streams, joins))
         elif write.steps:
             self._append(write)
         if write.mask is None:
-            return write.steps * stage.streams
+            return write.steps * write.width(stage.streams)
         return int(np.count_nonzero(write.mask))
 
     def _checked(self, items: PyTree, mask: Any, priority: Any, timed: bool) -> tuple[Write, Any]:
@@ -120,14 +120,14 @@ class State:
         return Write.of(steps, *args), None
 
     def _append(self, write: Write) -> None:
-        stage = self.stage
-        if write.steps <= stage.most_steps:
+        stage, most = self.stage, self.stage.most_steps(write)
+        if write.steps <= most:
             return stage.append(write)
         with Deferred():
             stage.run()
             self._check_room(8 * MOST_BYTES)
-            for start in range(0, write.steps, stage.most_steps):
-                stage.append(write.part(start, stage.most_steps))
+            for start in range(0, write.steps, most):
+                stage.append(write.part(start, most))
                 stage.run()
 
     def _reserve(self, needed: int) -> None:
@@ -205,9 +205,11 @@ class State:
 
     def end_episodes(self, mask: np.ndarray) -> None:
         """`truncate`, but where `Step`s are plain items, it sets the flag of the newest."""
+        step = self.config.schema.tree()
+        flags = (step.terminated, step.truncated) if isinstance(step, Step) else (None,)
         if self.stage.is_episodic:
             self.stage.truncate(mask)
-        elif isinstance(step := self.config.schema.tree(), Step) and step.truncated.shape == ():
+        elif all(isinstance(flag, Field) and not flag.shape for flag in flags):
             self.stage.run(change(ending.flag_newest, mask))
 
     def _sweep(self, *, if_due: bool = False) -> None:

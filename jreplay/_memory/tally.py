@@ -29,7 +29,12 @@ class Tally:
 
     def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
         """`ends` flags the last steps of episodes, and `breaks` those that join no open one."""
-        if write.mask is None:
+        if write.only is not None:
+            self._taken = self._taken + np.zeros(self._streams, np.int64)
+            self._taken[write.only.start : write.only.stop] += write.taken(self._streams).sum(
+                axis=0
+            )
+        elif write.mask is None:
             self._taken += write.steps
         else:
             self._taken += write.taken(self._streams).sum(axis=0)
@@ -86,7 +91,7 @@ class Episodes:
         """The first row of each episode. The last one is open, or has not begun."""
         self._before = array("q", [0])
         """The entries in earlier episodes."""
-        self._closed = 0
+        self.closed = 0
         """The steps in earlier episodes."""
         self.oldest_row = self.oldest_entry = 0
         """Lower bounds, from the census."""
@@ -112,17 +117,17 @@ class Episodes:
 
     def close(self, steps: int, slots: int) -> None:
         """Ends the open episode, if there is one, once the stream has taken so many steps."""
-        starts, length = self._starts, steps - self._closed
+        starts, length = self._starts, steps - self.closed
         if length:
             starts.append(starts[-1] + length + 1)
             self._before.append(self._before[-1] + ceil_div(length, self._extent.stride))
-            self._closed = steps
+            self.closed = steps
             if starts[half := len(starts) // 2] <= starts[-1] - slots:
                 del starts[:half], self._before[:half]
 
     def rows(self, steps: int, slots: int) -> tuple[int, int]:
         """Returns the oldest row that is stored, and the next one to be written."""
-        length = steps - self._closed
+        length = steps - self.closed
         end = self._starts[-1] + (length and length + 1)
         return max(self.oldest_row, end - slots), end
 
@@ -160,21 +165,28 @@ class TapeTally(Tally):
 
     def write(self, write: Write, ends: Any = None, breaks: Any = None) -> None:
         if breaks is not None or np.count_nonzero(ends):
-            taken = write.taken(self._streams)
-            steps = self._taken + taken.cumsum(axis=0)
+            taken, only = write.taken(self._streams), write.only or range(self._streams)
+            is_even = isinstance(self._taken, int)
+            before = self._taken if is_even else self._taken[only.start : only.stop]
+            steps = before + taken.cumsum(axis=0)
             ends = ends.reshape(taken.shape) & taken
             breaks = np.zeros_like(ends) if breaks is None else breaks
             # A break closes an episode before its step, and an end after it.
             time, is_end, stream = np.stack([breaks, ends], axis=1).nonzero()
             closed = steps[time, stream] - 1 + is_end
             for own, length in zip(stream.tolist(), closed.tolist(), strict=True):
-                self._episodes[own].close(length, self._slots)
+                self._episodes[only[own]].close(length, self._slots)
         super().write(write)
 
     def truncate(self, mask: np.ndarray) -> None:
         for (episodes, steps), is_cut in zip(self._each(), mask, strict=True):
             if is_cut:
                 episodes.close(steps, self._slots)
+
+    def is_open(self, stream: int) -> bool:
+        """Whether the stream's last episode has not ended."""
+        steps = self._taken if isinstance(self._taken, int) else self._taken[stream]
+        return bool(steps > self._episodes[stream].closed)
 
     def used(self) -> np.ndarray:
         rows = np.array([episodes.rows(steps, self._slots) for episodes, steps in self._each()])

@@ -27,6 +27,8 @@ class Write(NamedTuple):
     leaves: list[np.ndarray]
     mask: np.ndarray | None = None
     priority: np.ndarray | None = None
+    only: range | None = None
+    """The streams that it is for, if not all."""
 
     @classmethod
     def of(cls, steps: int, leaves: list[Any], mask: Any, priority: Any) -> "Write":
@@ -35,26 +37,32 @@ class Write(NamedTuple):
         priority = None if priority is None else priority.ravel()
         return cls(steps, list(map(flat, leaves)), mask, priority)
 
+    def width(self, streams: int) -> int:
+        """Returns how many of so many streams it is for."""
+        return streams if self.only is None else len(self.only)
+
     def taken(self, streams: int) -> np.ndarray:
-        """Returns the mask as `[T, streams]`."""
-        shape = self.steps, streams
+        """Returns the mask as `[T, width]`."""
+        shape = self.steps, self.width(streams)
         return np.ones(shape, bool) if self.mask is None else self.mask.reshape(shape)
 
     def part(self, start: int, length: int) -> "Write":
         def cut(column: np.ndarray) -> np.ndarray:
             return column.reshape(self.steps, -1)[start : start + length].ravel()
 
-        return Write(min(length, self.steps - start), *jax.tree.map(cut, self[1:]))
+        leaves, mask, priority = jax.tree.map(cut, self[1:4])
+        return Write(min(length, self.steps - start), leaves, mask, priority, self.only)
 
     def as_call(self, streams: int) -> Call:
         """Masked steps fill the write up to a power of 4."""
-        if self.steps == 1:
-            return change(write_flat, self.leaves, self.mask, self.priority, steps=1)
-        length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
-        columns = self.leaves, self.taken(streams).ravel(), self.priority
+        length, columns = 1, self[1:4]
+        if self.steps > 1:
+            length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
+            columns = self.leaves, self.taken(streams).ravel(), self.priority
         if length > self.steps:
             columns = jax.tree.map(lambda x: padded(x, len(x) // self.steps * length), columns)
-        return change(write_flat, *columns, steps=length)
+        only = () if self.only is None else (np.array(self.only, np.int32),)
+        return change(write_flat, *columns, *only, steps=length)
 
 
 class Intake:
@@ -92,45 +100,67 @@ def flat(leaf: Any) -> np.ndarray:
     return to_host(jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf).ravel()
 
 
-def most_steps(config: Config) -> int:
-    """The longest write: a power of 4, so that it needs no padding."""
-    step_bytes = math.prod(config.streams) * (config.schema.nbytes + 5)  # With mask and priority.
+def most_steps(schema: Schema, streams: int) -> int:
+    """The longest write to so many streams: a power of 4, so that it needs no padding."""
+    step_bytes = streams * (schema.nbytes + 5)  # With mask and priority.
     fitting = max(MOST_BYTES // step_bytes, 1)
     return 4 ** ((fitting.bit_length() - 1) // 2)
 
 
 def merged(staged: list[Write | Call], streams: int) -> list[Write | Call]:
-    """Makes one write of each run of writes that all have priorities, or all have none."""
+    """Makes one write of each run of writes that all have priorities, or all have none.
+
+    Writes to other streams may lie between those of a run.
+    """
     runs: list[list[Any]] = []
-    earlier = None
     for call in staged:
-        kind = call.priority is None if isinstance(call, Write) else None
-        if kind is None or kind is not earlier:
-            runs.append([])
-        runs[-1].append(call)
-        earlier = kind
-    return [run[0] if len(run) == 1 else _joined(run, streams) for run in runs]
+        place = len(runs) - 1
+        while place >= 0 and _are_apart(runs[place][0], call):
+            place -= 1
+        if place >= 0 and _are_alike(runs[place][0], call):
+            runs[place].append(call)
+        else:
+            runs.append([call])
+    return [run[0] if len(run) == 1 else joined(run, streams) for run in runs]
 
 
-def _joined(run: list[Write], streams: int) -> Write:
-    steps, leaves, masks, priorities = zip(*run, strict=True)
+def _are_apart(a: Any, b: Any) -> bool:
+    if type(a) is not Write or type(b) is not Write or not a.only or not b.only:
+        return False
+    return a.only.stop <= b.only.start or b.only.stop <= a.only.start
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    if type(a) is not Write or type(b) is not Write:
+        return False
+    return a.only == b.only and (a.priority is None) == (b.priority is None)
+
+
+def joined(run: list[Write], streams: int) -> Write:
+    """Returns one write with the steps of several that are alike."""
+    steps, leaves, masks, priorities, only = zip(*run, strict=True)
     is_masked = any(mask is not None for mask in masks)
     return Write(
         sum(steps),
         list(map(np.concatenate, zip(*leaves, strict=True))),
         np.concatenate([write.taken(streams) for write in run], axis=None) if is_masked else None,
         None if priorities[0] is None else np.concatenate(priorities),
+        only[0],
     )
 
 
-def write_flat(buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, steps: int) -> Buffer:
+def write_flat(
+    buffer: Buffer, leaves: list[Any], mask: Any, priority: Any, only: Any = None, *, steps: int
+) -> Buffer:
     """The traced side of a `Write`."""
     config = config_of(buffer)
-    lead, items = (steps, *config.streams), []
+    lead, items = (steps, *(config.streams if only is None else only.shape)), []
     for field, leaf in zip(config.schema.fields, leaves, strict=True):
         if is_key(field.dtype):
             words = field.dtype.itemsize // leaf.dtype.itemsize
             leaf = versions.wrap_key_data(leaf.reshape(-1, words), field.dtype)
         items.append(leaf.reshape(lead + field.shape))
     mask, priority = jax.tree.map(lambda column: column.reshape(lead), (mask, priority))
+    if only is not None:
+        return verbs.write_to(buffer, only, items, mask, priority)
     return verbs.write(buffer, items, mask, priority, timed=True)

@@ -1,5 +1,6 @@
 """What the verbs ask of a store."""
 
+from dataclasses import fields
 from typing import Any, Self
 
 import jax
@@ -9,7 +10,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._kernels import NOWHERE, put_distinct, running_sum
 from jreplay._stores.cuts import Cuts
 from jreplay._stores.eviction import Rule
-from jreplay._stores.ring import Ring, WriteResult
+from jreplay._stores.ring import Ring, Section, WriteResult
 from jreplay._stores.saved import Saved, nested
 
 
@@ -26,6 +27,19 @@ class Store(Saved):
         A store that knows of episodes may get `cuts`, which say where to end them without a flag.
         """
         raise NotImplementedError
+
+    def narrowed(self, stream: jax.Array) -> Self:
+        """Returns the store as if it had only these streams, so a write costs none of the rest."""
+        stream = jnp.clip(stream, 0, self.ring.streams - 1)
+        store = self.with_stream_arrays(jax.tree.map(lambda x: x[stream], self.stream_arrays()))
+        counters = {field.name: getattr(store.ring, field.name) for field in fields(Ring)}
+        return store.replace(ring=Section(**counters, stream=stream))
+
+    def widened(self, narrow: Self, stream: jax.Array) -> Self:
+        """Takes over what was written to the narrowed store. A stream may be `NOWHERE`."""
+        counters = self.stream_arrays(), narrow.stream_arrays()
+        merged = jax.tree.map(lambda old, new: put_distinct(old, stream, new), *counters)
+        return narrow.replace(ring=self.ring).with_stream_arrays(merged)
 
     def rewrite(self, row: jax.Array, values: PyTree) -> Self:
         """Replaces the leaves of distinct rows `[K]`. A leaf that is None stays as it is."""

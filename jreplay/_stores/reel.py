@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jreplay._kernels import NOWHERE, Cursor, iota, wrap
+from jreplay._kernels import NOWHERE, Cursor, wrap
 from jreplay._stores.base import Store
 
 
@@ -21,9 +21,8 @@ class Reel(Store):
 
     def _newest(self) -> Cursor:
         """Each stream's newest row, if it has any."""
-        rows = self.ring.slots
-        start = iota(self.ring.streams) * rows
-        return Cursor(start=start, row=self.head, valid=self.stored > 0, rows=rows)
+        ring = self.ring
+        return Cursor(start=ring.starts(), row=self.head, valid=self.stored > 0, rows=ring.slots)
 
     def newest_rows(self) -> jax.Array:
         return self._newest().flat()
@@ -42,7 +41,7 @@ class Reel(Store):
         rows = self.ring.slots
         row = lax.rem(self.head[None] + after_head, jnp.int32(rows))
         survives = where & (total[None] - after_head < rows)
-        return jnp.where(survives, iota(self.ring.streams)[None] * rows + row, NOWHERE)
+        return jnp.where(survives, self.ring.starts()[None] + row, NOWHERE)
 
     def _advanced(self, total: jax.Array) -> Self:
         """Counts so many new rows in each stream."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks, random_bits
-from jreplay._kernels import NOWHERE, index_where, iota, is_last, put, running_sum, take
+from jreplay._kernels import NOWHERE, index_where, is_last, put, running_sum, take
 from jreplay._stores.eviction import Rule, WhenFull
 from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import per_slot, per_stream
@@ -73,7 +73,7 @@ class ReservoirRule(Rule):
         has_room = filled <= ring.slots
         slot = jnp.where(has_room, filled - 1, random_bits.below(words[2:], ring.slots))
         admitted = mask & (has_room | wins)
-        position = jnp.where(admitted, iota(ring.streams)[None] * ring.slots + slot, NOWHERE)
+        position = jnp.where(admitted, ring.starts()[None] + slot, NOWHERE)
         rule = self.replace(
             offered=jnp.stack([low[-1], high[-1]], axis=-1),
             writes=put(self.writes, position, jnp.ones_like(low), "add"),

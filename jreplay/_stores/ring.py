@@ -30,7 +30,7 @@ from jreplay._kernels import (
     take,
     wrap,
 )
-from jreplay._stores.saved import Saved, per_stream
+from jreplay._stores.saved import Saved, elsewhere, per_stream
 
 
 class WriteResult(NamedTuple):
@@ -82,12 +82,16 @@ class Ring(Saved):
     def size(self) -> jax.Array:
         return jnp.sum(self.ready, dtype=jnp.int32)
 
+    def starts(self) -> jax.Array:
+        """The first position of each stream."""
+        return iota(self.streams) * self.slots
+
     def at(self, offset: jax.Array) -> jax.Array:
         """The positions of offsets `[K, streams]`, which are at least 0."""
         # Near the largest capacity, the sum passes 2**31.
         unwrapped = self.tail[None].astype(jnp.uint32) + offset.astype(jnp.uint32)
         slot = lax.rem(unwrapped, jnp.uint32(self.slots)).astype(jnp.int32)
-        return iota(self.streams)[None] * self.slots + slot
+        return self.starts()[None] + slot
 
     def band(self, start: jax.Array | int, length: int) -> tuple[jax.Array, jax.Array]:
         """The offsets and positions, `[K, streams]`, of up to one lap from offset `start`."""
@@ -136,7 +140,7 @@ class Ring(Saved):
         stayed = jnp.maximum(old.ready - left, 0)
         sizes = jnp.concatenate([jnp.minimum(left, old.ready), self.ready - stayed])
         first_slot = jnp.concatenate([old.tail, wrap(self.tail + stayed, self.slots)])
-        start = jnp.tile(iota(self.streams) * self.slots, 2)
+        start = jnp.tile(self.starts(), 2)
         first = Cursor(start=start, row=first_slot, valid=sizes > 0, rows=self.slots)
         return Changes(first, sizes, usual=steps * self.streams)
 
@@ -180,3 +184,12 @@ class Ring(Saved):
         serial = self.drop(self.held - kept).serial
         ring = self.replace(tail=jnp.zeros_like(kept), held=kept, serial=serial, slots=slots)
         return ring, source.T.reshape(-1)
+
+
+class Section(Ring):
+    """Some streams of a ring, at their own positions. It serves only for writing."""
+
+    stream: jax.Array = elsewhere()
+
+    def starts(self) -> jax.Array:
+        return self.stream * self.slots

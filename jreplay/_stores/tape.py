@@ -24,7 +24,6 @@ from jreplay._kernels import (
     ceil_div,
     count,
     first_true,
-    iota,
     put_all,
     put_counters,
     put_distinct,
@@ -163,7 +162,7 @@ class Tape(Reel):
     def oldest_first(self) -> tuple[jax.Array, jax.Array]:
         ring, marks = self.ring, self.census().marks
         offset, position = ring.band(0, ring.slots)
-        newest = iota(ring.streams) * ring.slots + self.stored - 1
+        newest = ring.starts() + self.stored - 1
         row = jnp.where(offset < ring.held[None], newest[None] - self._age(position), NOWHERE)
         by_row = put_distinct(jnp.full_like(position, NOWHERE).reshape(-1), row, position)
         return by_row.reshape(marks.shape), has(marks, STEP)
