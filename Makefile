@@ -44,6 +44,7 @@ docs: $(VENV)/has-docs
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.actors
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.datasets
 	$(BIN)/python -m benchmarks.storage

@@ -35,6 +35,7 @@ nav:
   - Using it:
       - concepts.md
       - memory.md
+      - actors.md
       - environments.md
       - dqn.md
       - recipes.md

@@ -1,14 +1,16 @@
-"""DQN on an Atari game: actor threads fill a compressed memory while a learner draws from it.
+"""DQN on an Atari game, in the manner of Ape-X (Horgan et al., 2018).
 
-On SIGTERM or Ctrl-C it writes a checkpoint, from which the same command goes on.
+Actor processes explore at rates of their own, and fill a compressed memory from which the learner
+draws. An actor that is killed is replaced. On SIGTERM or Ctrl-C it writes a checkpoint, from which
+the same command goes on.
 """
 
 import argparse
 import contextlib
 import json
+import multiprocessing
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ale_py
@@ -26,6 +28,8 @@ from jreplay import dqn
 ACTORS, BATCH, STACK = 3, 32, 4
 RATIO = 8  # Rows drawn for each step: a batch for every four.
 OPTIMIZER = optax.adam(1e-4, eps=1.5e-4)
+WEIGHTS_PERIOD = 400  # The steps for which an actor keeps its copy of the network.
+SPAWN = multiprocessing.get_context("spawn")  # A forked child could not run JAX.
 
 
 class Network(nnx.Module):
@@ -47,17 +51,52 @@ def best_action(learner, obs):
     return dqn.q_values(learner, obs).argmax(axis=1)
 
 
+def new_env(game):
+    options = {"stack_num": STACK, "repeat_action_probability": 0.25, "reward_clipping": False}
+    return ale_py.AtariVectorEnv(game, 1, **options)
+
+
+def new_learner(env, seed):
+    network = Network(int(env.single_action_space.n), nnx.Rngs(seed))
+    return dqn.init(network, OPTIMIZER, target_period=2000)
+
+
+def write(path, data):
+    """Whoever reads the file gets the old content or the new."""
+    path.with_suffix(".partial").write_bytes(data)
+    path.with_suffix(".partial").replace(path)
+
+
+def act(args, actor, writer, steps, scores):
+    """Plays until the memory is closed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the learner.
+    jax.config.update("jax_platforms", "cpu")  # And so is the accelerator.
+    env = gym.wrappers.vector.RecordEpisodeStatistics(new_env(args.game))
+    learner, rng = new_learner(env, args.seed), np.random.default_rng([args.seed, actor, *steps])
+    epsilon = 0.4 ** (1 + 7 * actor / (ACTORS - 1))
+    with contextlib.suppress(jreplay.ClosedError, BrokenPipeError), writer:
+        env = writer.record(gym.wrappers.vector.TransformReward(env, np.sign))
+        obs, _ = env.reset(seed=int(rng.integers(2**31)))
+        while True:
+            weights = serialization.from_bytes(learner.params, (args.out / "weights").read_bytes())
+            learner = learner.replace(params=jax.device_put(weights))
+            for _ in range(WEIGHTS_PERIOD):
+                explores = sum(steps) < args.warm_up or rng.random() < epsilon
+                random = rng.integers(env.single_action_space.n, size=1)
+                obs, *_, info = env.step(random if explores else best_action(learner, obs))
+                steps[actor] += 1
+                if "episode" in info:
+                    scores.send((sum(steps), float(info["episode"]["r"][0])))
+
+
 class Run:
-    """What the threads share. The learner is immutable, so actors read it without a lock."""
+    """The learner's side. It shares no lock with the actors, since one could die holding it."""
 
     def __init__(self, args):
         self.args, self.folder = args, args.out / "checkpoint"
-        options = {"stack_num": STACK, "repeat_action_probability": 0.25, "reward_clipping": False}
-        self.envs = [ale_py.AtariVectorEnv(args.game, 1, **options) for _ in range(ACTORS)]
-        self.actions = int(self.envs[0].single_action_space.n)
-        network = Network(self.actions, nnx.Rngs(args.seed))
-        self.learner = dqn.init(network, OPTIMIZER, target_period=2000)
-        self.steps, self.episodes = [0] * ACTORS, []
+        self.learner = new_learner(new_env(args.game), args.seed)
+        self.steps, self.episodes, self.actors = SPAWN.RawArray("q", ACTORS), [], {}
+        self.scores, self.reports = SPAWN.Pipe(duplex=False)
         limit = jreplay.RateLimit(RATIO, min_size=args.warm_up, tolerance=8 * BATCH)
         options = {"compress": True, "samples_per_insert": limit}
         if (self.folder / "progress.json").exists():
@@ -71,37 +110,40 @@ class Run:
         progress = json.loads((self.folder / "progress.json").read_text())
         if progress["game"] != self.args.game:
             raise SystemExit(f"{self.folder} is a run of {progress['game']}. Pass another --out.")
-        self.steps, self.episodes = progress["steps"], progress["episodes"]
+        self.steps[:], self.episodes = progress["steps"], progress["episodes"]
         saved = (self.folder / "learner.msgpack").read_bytes()
         self.learner = jax.device_put(serialization.from_bytes(self.learner, saved))
         self.memory = jreplay.Memory.load(self.folder / "memory", **options)
         print(f"Resumed with {len(self.memory):,} steps in memory")
 
     def save(self):
-        progress = json.dumps(
-            {"game": self.args.game, "steps": self.steps, "episodes": self.episodes}
-        )
+        progress = {"game": self.args.game, "steps": self.steps[:], "episodes": self.episodes}
         self.memory.save(self.folder / "memory")
-        learner = serialization.to_bytes(self.learner)
-        for name, data in (("learner.msgpack", learner), ("progress.json", progress.encode())):
-            (self.folder / "partial").write_bytes(data)
-            (self.folder / "partial").replace(self.folder / name)
+        write(self.folder / "learner.msgpack", serialization.to_bytes(self.learner))
+        write(self.folder / "progress.json", json.dumps(progress).encode())
 
-    def act(self, actor):
-        """Plays until the memory is closed. Each actor writes a stream of its own."""
-        rng = np.random.default_rng([self.args.seed, actor, sum(self.steps)])
-        env = gym.wrappers.vector.RecordEpisodeStatistics(self.envs[actor])
-        env = gym.wrappers.vector.TransformReward(env, np.sign)
-        with contextlib.suppress(jreplay.ClosedError):
-            env = self.memory.record(env, stream=actor)
-            obs, _ = env.reset(seed=int(rng.integers(2**31)))
-            while True:
-                explores = rng.random() < np.interp(sum(self.steps), [0, 250_000], [1, 0.01])
-                random = rng.integers(self.actions, size=1)
-                obs, *_, info = env.step(random if explores else best_action(self.learner, obs))
-                self.steps[actor] += 1
-                if "episode" in info:
-                    self.episodes.append((sum(self.steps), float(info["episode"]["r"][0])))
+    def publish(self):
+        write(self.args.out / "weights", serialization.to_bytes(self.learner.params))
+        self.published = sum(self.steps)
+
+    def start(self, actor):
+        """Each actor writes a stream of its own, so the learner gets its steps at once."""
+        args = self.args, actor, self.memory.writer(stream=actor), self.steps, self.reports
+        self.actors[actor] = SPAWN.Process(target=act, args=args, daemon=True)
+        self.actors[actor].start()
+        tqdm.write(f"Actor {actor} is process {self.actors[actor].pid}")
+
+    def tend(self):
+        """Replaces the actors that were killed, gives them new weights, and takes their scores."""
+        for actor, process in self.actors.items():
+            if (process.exitcode or 0) > 0:
+                raise SystemExit(f"Actor {actor} failed.")
+            if process.exitcode:
+                self.start(actor)
+        if sum(self.steps) >= self.published + WEIGHTS_PERIOD:
+            self.publish()
+        while self.scores.poll():
+            self.episodes.append(self.scores.recv())
 
     def update(self):
         """Learns from one batch, unless the actors take too long to allow one."""
@@ -110,16 +152,12 @@ class Run:
 
 
 def train(run, stop):
-    # The memory closes first, which ends the actors, and then the pool waits for them.
-    with (
-        ThreadPoolExecutor(ACTORS) as pool,
-        run.memory,
-        tqdm(total=run.args.steps, initial=sum(run.steps), unit="step") as bar,
-    ):
-        actors = [pool.submit(run.act, actor) for actor in range(ACTORS)]
+    run.publish()
+    for actor in range(ACTORS):
+        run.start(actor)
+    with run.memory, tqdm(total=run.args.steps, initial=sum(run.steps), unit="step") as bar:
         while bar.n < bar.total and not stop.is_set():
-            for actor in filter(lambda actor: actor.done(), actors):
-                actor.result()  # Raises what ended it.
+            run.tend()
             run.update()
             if run.episodes:
                 bar.set_postfix(score=np.mean(run.episodes[-20:], axis=0)[1], refresh=False)

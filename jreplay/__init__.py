@@ -33,6 +33,8 @@ from jreplay._datasets.minari import from_minari
 from jreplay._datasets.vault import from_vault
 from jreplay._debug.in_place import assert_in_place
 from jreplay._debug.plot import plot
+from jreplay._memory.actors.server import Server
+from jreplay._memory.actors.writer import Writer, connect
 from jreplay._memory.limiter import ClosedError, RateLimit
 from jreplay._memory.shell import Memory
 from jreplay._samplers.base import Sampler
@@ -75,6 +77,7 @@ __all__ = [
     "Sampler",
     "Sequence",
     "Sequences",
+    "Server",
     "Stats",
     "Step",
     "Transition",
@@ -83,9 +86,11 @@ __all__ = [
     "View",
     "WhenFull",
     "Windows",
+    "Writer",
     "add",
     "assert_in_place",
     "clear",
+    "connect",
     "contents",
     "entries",
     "extend",

@@ -33,6 +33,8 @@ def surface():
         if value in MADE_FOR_USERS:
             fields = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
             yield f"{name}: {', '.join(fields) or 'opaque'}"
+        elif value in (jreplay.Writer, jreplay.Server):
+            yield f"{name}: opaque"
         elif value is jreplay.ClosedError:
             yield f"{name}: {value.__base__.__name__}"
         else:
@@ -43,9 +45,10 @@ def surface():
                 yield f"jreplay.{kind.__name__}.{name}"
     for module in DROP_IN_MODULES:
         yield from (f"{module.__name__}.{name}" for name in module.__all__)
-    for name, method in inspect.getmembers(jreplay.Memory, inspect.isroutine):
-        if not name.startswith("_"):
-            yield f"jreplay.Memory.{name}{signature(method)}"
+    for kind in (jreplay.Memory, jreplay.Writer, jreplay.Server):
+        for name, method in inspect.getmembers(kind, inspect.isroutine):
+            if not name.startswith("_"):
+                yield f"jreplay.{kind.__name__}.{name}{signature(method)}"
 
 
 def test_the_api_is_as_pinned():

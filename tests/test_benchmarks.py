@@ -10,7 +10,7 @@ import jreplay
 
 pytest.importorskip("matplotlib")
 
-from benchmarks import contenders, report, suites
+from benchmarks import actors, contenders, report, suites
 from benchmarks.__main__ import main
 from benchmarks.workload import N_STEP, STACK, Case, random_steps
 
@@ -69,3 +69,11 @@ def test_flashbax_is_made_to_give_the_same_stacked_transitions():
 def test_the_loops_run():
     rows = list(suites.loops(suites.Effort(rounds=1, shrink=256)))
     assert [row["loop"] for row in rows if row["times as long"] > 0] == list(suites.PAIRS)
+
+
+@pytest.mark.long
+def test_the_actors_run(capsys):
+    options = "--actors 1 --contenders Items --rounds 1 --seconds 0.01 --capacity 1024 --kinds"
+    actors.main([*options.split(), "16 features"])
+    output = capsys.readouterr().out
+    assert all(case in output for case in ("1 actor(s), Items", "one stream of 64", "idle writers"))

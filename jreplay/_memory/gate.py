@@ -23,10 +23,14 @@ _POLL = 0.25
 """A thread that ends wakes no one."""
 _OTHER = {"add": "sample", "sample": "add"}
 _GATES: weakref.WeakSet["Gate"] = weakref.WeakSet()
-_USE_THREADS = (
-    "Use threads, or send the steps to the memory's process through a queue. For a copy of its "
-    "own, let the other process use Memory.load or pickle.loads."
+_USE_A_WRITER = (
+    "To add from there, give it a memory.writer(). For a copy of its own, let the other process "
+    "use Memory.load or pickle.loads."
 )
+
+
+class Helper(threading.Thread):
+    """A thread of jreplay's own, which never ends a wait by itself."""
 
 
 class Gate:
@@ -42,6 +46,9 @@ class Gate:
         self._blocked: dict[str, set[threading.Thread]] = {"add": set(), "sample": set()}
         """The threads that wait without a timeout."""
         self._has_logged: set[str] = set()
+        self._adders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.writers: Any = None
+        """The `Hub`, once the memory has had a writer or a server."""
         self._added = self._drawn = 0
         _GATES.add(self)
         with self.lock:
@@ -83,6 +90,8 @@ class Gate:
         if self.limit is None:
             return
         thread, start, other = threading.current_thread(), time.monotonic(), _OTHER[method]
+        if method == "add":
+            self._adders.add(thread)
         try:
             while not self._may(method, self.limit, is_empty()):
                 waited = time.monotonic() - start
@@ -103,17 +112,44 @@ class Gate:
         finally:
             self._blocked[method].discard(thread)
 
+    def pause(self, seconds: float) -> None:
+        """Lets go of the lock for so long."""
+        self._changed.wait_for(lambda: self.is_closed, seconds)
+        self.check_open()
+
+    def room(self, timeout: float, is_empty: Callable[[], bool]) -> float:
+        """Waits until "add" may go on, and returns for about how many items. 0 if time ran out."""
+        limit = self.limit
+        assert limit is not None
+        if not self._changed.wait_for(lambda: self._may("add", limit, is_empty()), timeout):
+            return 0
+        return 1 + max(limit.tolerance - self._debt(limit), 0) / limit.ratio
+
     def _may(self, method: str, limit: RateLimit, is_empty: bool) -> bool:
         self.check_open()
         if is_empty or self._added < limit.min_size:
             return method == "add"
-        debt = limit.ratio * (self._added - limit.min_size) - self._drawn
-        return (debt if method == "add" else -debt) <= limit.tolerance
+        return (1 if method == "add" else -1) * self._debt(limit) <= limit.tolerance
+
+    def _debt(self, limit: RateLimit) -> float:
+        return limit.ratio * (self._added - limit.min_size) - self._drawn
 
     def _check_hope(self, method: str) -> None:
-        """Any thread that does not wait here too may yet end the wait."""
+        """Any writer, and any thread that does not wait here too, may yet end the wait."""
+        may_write = self.writers.may_write() if self.writers and method == "sample" else None
+        if may_write:
+            return
+        if may_write is False and not any(
+            x.is_alive() for x in self._adders - self._blocked[method]
+        ):
+            raise RuntimeError(
+                f"sample would wait for ever: {self._counts()}, and every writer has closed or "
+                "died. If you start new ones in their place, pass a timeout."
+            )
         # `threading` lists only the threads that it made, and a main one that has run to its end.
-        idle = self._blocked[method] | {x for x in threading.enumerate() if not x.is_alive()}
+        idle = self._blocked[method] | {
+            x for x in threading.enumerate() if not x.is_alive() or isinstance(x, Helper)
+        }
         if sys._current_frames().keys() <= {x.ident for x in idle}:
             raise RuntimeError(
                 f"{method} would wait for ever: {self._counts()}, and no other thread is left to "
@@ -143,7 +179,7 @@ def refuse_sending(kind: type) -> None:
 
     def refuse(_: Any) -> NoReturn:
         fault = "A Memory cannot be passed to another process, which would change only a copy."
-        raise TypeError(f"{fault} {_USE_THREADS}")
+        raise TypeError(f"{fault} {_USE_A_WRITER}")
 
     ForkingPickler.register(kind, refuse)
 
@@ -153,7 +189,7 @@ class _Inherited:
 
     def __enter__(self) -> NoReturn:
         raise RuntimeError(
-            f"This Memory belongs to the process that this one was forked from. {_USE_THREADS}"
+            f"This Memory belongs to the process that this one was forked from. {_USE_A_WRITER}"
         )
 
     def __exit__(self, *_: object) -> None:

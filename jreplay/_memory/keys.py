@@ -51,6 +51,11 @@ def _unique_words(is_sharded: bool) -> list[int]:
     return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), ">u4").tolist()
 
 
+def forks() -> int:
+    """Returns how often this process has forked."""
+    return _FORKS[-1]
+
+
 def _count_fork() -> None:
     _FORKS[-1] += 1
 

@@ -19,18 +19,28 @@ from jreplay._memory.inputs import read_on_host
 from jreplay._memory.limiter import ClosedError
 from jreplay._memory.options import Options
 from jreplay._memory.writes import Intake, Write
-from jreplay._recording.target import Form
+from jreplay._recording.target import Form, Target
 from jreplay._stores.eviction import Overwrite
 from jreplay._views.transitions import Transitions
 
 
-def record(memory: Any, env: Any, stream: Any, extras: Any, terminal_on_life_loss: Any) -> Any:
+def record(target: Target, env: Any, extras: Any, terminal_on_life_loss: Any) -> Any:
     if importlib.util.find_spec("gymnasium") is None:
         raise ImportError('record needs Gymnasium: pip install "jreplay[gymnasium]".')
     from jreplay._recording import wrappers
 
-    first = None if stream is None else checks.whole_number("stream", stream, least=0)
-    return wrappers.record(env, Streams(memory, first), extras, terminal_on_life_loss)
+    return wrappers.record(env, target, extras, terminal_on_life_loss)
+
+
+def check_stream(stream: Any) -> int | None:
+    return None if stream is None else checks.whole_number("stream", stream, least=0)
+
+
+def step_of(frames: Step, streams: Shape, leaves: list[np.ndarray], extras: PyTree) -> Step:
+    """Returns the step that a recorder's flat leaves stand for."""
+    fields, structure = jax.tree.flatten(frames)
+    shaped = [x.reshape(streams + field.shape) for x, field in zip(leaves, fields, strict=True)]
+    return jax.tree.unflatten(structure, shaped).replace(extras=extras)
 
 
 class Streams:
@@ -54,7 +64,7 @@ class Streams:
             has_changed = is_unused and not options.recorders and self._adapt(options, streams, pad)
             self._place(options.streams, streams)
             stack = getattr(options.view, "stack", None)
-            frames = _single_frames(fields, stack) if stack else fields
+            frames = single_frames(fields, stack) if stack else fields
             if stack:
                 _check_padding(pad, options.view.pad)
             if state is not None:
@@ -100,11 +110,17 @@ class Streams:
         if self._has_claim:
             return
         with self._memory._gate.alone():
+            if writers := self._memory._gate.writers:
+                writers.check_free(self._spread(np.ones(self._own, bool)).reshape(self._whole))
             for other in self._memory._options.recorders:
-                if other._rows.start < self._rows.stop and self._rows.start < other._rows.stop:
-                    other._has_claim = False
+                other.give_way(range(self._rows.start, self._rows.stop))
             self._has_claim = True
             self.truncate(np.ones(self._own, bool))  # A checkpoint may hold open episodes.
+
+    def give_way(self, streams: range) -> None:
+        """Says that another begins to write these streams."""
+        if streams.start < self._rows.stop and self._rows.start < streams.stop:
+            self._has_claim = False
 
     def add(self, leaves: list[np.ndarray], extras: PyTree, mask: np.ndarray | None) -> None:
         if not self._has_claim:
@@ -122,17 +138,11 @@ class Streams:
             if state and state._intake is self._intake and extras is None:
                 state.write(Write(1, leaves, mask), None, None, timed=False, grows=grows)
                 return
-            step = self._step(leaves, extras)
+            extras = jax.tree.map(self._spread_extra, extras) if self._is_shared else extras
+            step = step_of(self._frames, self._whole, leaves, extras)
             memory.add(step, mask=None if mask is None else mask.reshape(self._whole))
             if state and not memory._gate.limit and extras is None and state._intake.exact(step):
                 self._intake = state._intake
-
-    def _step(self, leaves: list[np.ndarray], extras: PyTree) -> Step:
-        fields, structure = jax.tree.flatten(self._frames)
-        shaped = [x.reshape(self._whole + f.shape) for x, f in zip(leaves, fields, strict=True)]
-        if self._is_shared:
-            extras = jax.tree.map(self._spread_extra, extras)
-        return jax.tree.unflatten(structure, shaped).replace(extras=extras)
 
     def truncate(self, mask: np.ndarray) -> None:
         if self._has_claim:
@@ -157,7 +167,7 @@ class Streams:
         return self._spread(array).reshape(self._whole + shape)
 
 
-def _single_frames(fields: Step, stack: int) -> Step:
+def single_frames(fields: Step, stack: int) -> Step:
     def frame(field: Field) -> Field:
         if field.shape[:1] != (stack,):
             raise ValueError(

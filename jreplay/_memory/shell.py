@@ -25,6 +25,9 @@ from jreplay._core.config import check_streams
 from jreplay._core.mixing import check_several
 from jreplay._debug.plot import plot
 from jreplay._memory import copying, mixing, placement, recording
+from jreplay._memory.actors.hub import Hub
+from jreplay._memory.actors.server import Server
+from jreplay._memory.actors.writer import Writer
 from jreplay._memory.calls import change
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request, Sizes
@@ -318,7 +321,51 @@ class Memory:
             1 True
         """
         check_untraced()
-        return recording.record(self, env, stream, extras, terminal_on_life_loss)
+        return recording.record(
+            recording.Streams(self, recording.check_stream(stream)),
+            env,
+            extras,
+            terminal_on_life_loss,
+        )
+
+    def writer(self, stream: int | None = None) -> Writer:
+        """Returns a `Writer`, with which an actor adds to this memory from any thread or process.
+
+        Args:
+            stream: By default the writer hands over whole episodes, or under `Items` each item, so
+                any number of writers share the streams. With the flat index of a stream, it writes
+                that one step by step, as a task without an end needs.
+
+        Examples:
+            >>> memory = jreplay.Memory(100)
+            >>> with memory.writer() as writer:
+            ...     writer.add(7)
+            >>> print(memory.contents())
+            [7]
+        """
+        with self._gate.alone():
+            return Hub.of(self).writer(stream)
+
+    def serve(self, host: str, port: int, *, key: str | bytes) -> Server:
+        """Lets writers on other machines `connect`, until the server or the memory is closed.
+
+        The traffic is not encrypted.
+
+        Args:
+            host: The only name or address to listen on.
+            port: With 0, the system picks one, which the server's `address` tells.
+            key: The secret that each writer must know.
+
+        Examples:
+            >>> memory = jreplay.Memory(100)
+            >>> with memory.serve("127.0.0.1", 0, key="a long secret") as server:
+            ...     with jreplay.connect(server.address, key="a long secret") as writer:
+            ...         writer.add(7)
+            >>> len(memory)
+            1
+        """
+        with self._gate.alone():
+            return Hub.of(self).serve(host, port, key)
 
     def _write(
         self, items: PyTree, mask: Any, priority: Any, timeout: float | None, *, timed: bool
@@ -327,6 +374,8 @@ class Memory:
         gate, options = self._gate, self._options
         with gate.lock:
             gate.wait("add", timeout, self._is_empty)
+            if gate.writers:
+                gate.writers.check_free(mask, timed=timed)
             state = self._state or options.new_state(example_from(items, options.streams, timed))
             args = items, mask, priority, timed, options.capacity is None
             if gate.limit is None:
@@ -532,6 +581,8 @@ class Memory:
         with self._gate.lock, Deferred():
             self._gate.close()
             self._state = None
+            if self._gate.writers:
+                self._gate.writers.close()
             if self._options.storage:
                 self._options.storage.close()
 
@@ -560,6 +611,8 @@ class Memory:
         with self._gate.alone():
             shape = self.streams if streams is None else check_streams(streams)
             capacity = self._options.check_capacity(capacity, shape)
+            if self._gate.writers and streams is not None:
+                self._gate.writers.check_unclaimed()
             if self._state is not None and streams is not None:
                 self._state = self._state.restreamed(capacity, shape)
                 self._options.note_cut(np.ones(self.streams, bool))

@@ -114,9 +114,9 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
         return Field(tuple(node["shape"]), versions.key_dtype(node["impl"]))
     if kind in ("array", "flag"):
         return Field(tuple(node["shape"]), jnp.dtype(node["dtype"]), flag=kind == "flag")
-    if kind == "other" and "code" not in node and not _is_ordered_dict(node):
+    if needs_code(node):
         raise ValueError(
-            f"{name} was saved as {_show(node)}, which a checkpoint cannot rebuild because it "
+            f"{name} was saved as {show(node)}, which a checkpoint cannot rebuild because it "
             "holds no code. Pass like=, made with the arguments that the saved buffer had at init."
         )
     children = [rebuild(child, name + _step(node, key)) for key, child in node["children"]]
@@ -130,6 +130,11 @@ def rebuild(node: Json, name: str = "item") -> PyTree:
     if kind == "dict":
         return named
     return _RECORDS[kind](**{field.name: named.get(field.name) for field in fields(_RECORDS[kind])})
+
+
+def needs_code(node: Json) -> bool:
+    """Whether the node is of a user's own type, and lacks what would rebuild it."""
+    return node["type"] == "other" and "code" not in node and not _is_ordered_dict(node)
 
 
 def _is_ordered_dict(node: Json) -> bool:
@@ -148,21 +153,27 @@ def _keys(node: Json) -> list[Any]:
 def difference(saved: Json, like: Json) -> str | None:
     """Says where two descriptions first differ."""
     for (name, ours), (_, theirs) in zip(nodes(saved), nodes(like), strict=True):
-        if _outline(ours) != _outline(theirs):
-            return f"{name} was saved as {_show(ours)}, but like has {_show(theirs)}"
+        if not are_alike(ours, theirs):
+            return f"{name} was saved as {show(ours)}, but like has {show(theirs)}"
     return None
+
+
+def are_alike(one: Json, other: Json) -> bool:
+    """Compares two nodes, but not what is below their children's names."""
+    return _outline(one) == _outline(other)
 
 
 def _outline(node: Json) -> str:
     """Leaves out the name of a class: renaming one must not strand its checkpoints."""
-    return json.dumps(node | {"children": _keys(node), "class": None}, sort_keys=True)
+    return json.dumps(node | {"children": _keys(node), "class": None, "code": None}, sort_keys=True)
 
 
 def _step(node: Json, key: Any) -> str:
     return f"[{_as_key(key)!r}]" if node["type"] in ("dict", "list", "tuple") else f".{key}"
 
 
-def _show(node: Json) -> str:
+def show(node: Json) -> str:
+    """Returns a node in words."""
     if "shape" in node:
         return f"{node.get('dtype') or node['impl'] + ' key'}{node['shape']}"
     if node["type"] == "none":

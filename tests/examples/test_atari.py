@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -18,7 +19,7 @@ WARM_UP = 100
 def start(out, steps):
     options = ["--steps", str(steps), "--warm-up", str(WARM_UP), "--capacity", "6000", "--out", out]
     return subprocess.Popen(
-        [sys.executable, "-m", "examples.atari", *options],
+        [sys.executable, "-u", "-m", "examples.atari", *options],
         cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -33,20 +34,27 @@ def finish(process, out):
     return json.loads((out / "result.json").read_text()), [x.tobytes() for x in frames]
 
 
+def find(pattern, process, above=0):
+    """Reads the output until it shows such a number."""
+    matches = (re.search(pattern, line) for line in process.stdout)
+    return next(int(match[1]) for match in matches if match and int(match[1]) > above)
+
+
 @pytest.mark.long
-def test_a_run_that_is_killed_goes_on_with_its_data(tmp_path):
+def test_a_run_survives_an_actor_and_goes_on_after_it_is_stopped(tmp_path):
     with start(tmp_path, 10**6) as process:
-        for line in process.stdout:
-            if (shown := re.search(r"(\d+)/1000000", line)) and int(shown[1]) > 300:
-                break
+        actor = find(r"Actor 1 is process (\d+)", process)
+        find(r"(\d+)/1000000", process, above=300)
+        os.kill(actor, signal.SIGKILL)
+        assert find(r"Actor 1 is process (\d+)", process) != actor
         process.send_signal(signal.SIGTERM)
         first, old = finish(process, tmp_path)
-    # The tolerance is 8 batches, and each thread may be one call ahead.
-    assert first["updates"] == pytest.approx((first["steps"] - WARM_UP) / 4, abs=8 + 2)
+    # The tolerance is 8 batches, and the actors may hold grants of twice as much.
+    assert first["updates"] == pytest.approx((first["steps"] - WARM_UP) / 4, abs=3 * 8 + 2)
 
     with start(tmp_path, first["steps"] + 200) as process:
         second, new = finish(process, tmp_path)
-    assert second["updates"] > first["updates"] and len(new) >= len(old) + 190 > 490
+    assert second["updates"] > first["updates"] and len(new) >= len(old) + 120 > 380
     rest = iter(new)
     assert all(frame in rest for frame in old), "The old frames must all be there, in order."
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")

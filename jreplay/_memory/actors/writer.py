@@ -1,0 +1,301 @@
+"""`Writer` and `connect`: what an actor holds. Nothing here opens a device."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jreplay._base import checks
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Step
+from jreplay._base.schema import FLAG, Field, Schema, Shape, check_nesting
+from jreplay._memory import recording
+from jreplay._memory.actors.channel import Json, check_key
+from jreplay._memory.actors.link import Address, Link
+from jreplay._memory.actors.rows import PLAIN, PRIORITIZED, Rows
+from jreplay._memory.actors.tickets import Ticket
+from jreplay._memory.gate import check_timeout
+from jreplay._memory.inputs import check_untraced, example_from
+from jreplay._memory.limiter import ClosedError
+from jreplay._recording.target import Form
+from jreplay._saving import structure
+
+_WRITERS: weakref.WeakSet["Writer"] = weakref.WeakSet()
+
+
+class Writer:
+    """Adds one actor's steps to a `Memory`. `Memory.writer` and `connect` make one.
+
+    Pass it to a thread, or to a process by a fork or a pickle: each copy is a writer of its own.
+    Steps are checked at once and sent within moments. `close`, or leaving a `with writer:` block,
+    waits until they are stored. Once the memory has closed or died, calls raise `ClosedError`.
+
+    Examples:
+        >>> import threading
+        >>> def act(writer):
+        ...     with writer:
+        ...         writer.extend(np.arange(5), priority=np.ones(5))
+        >>> memory = jreplay.Memory(100, sampler=jreplay.Prioritized())
+        >>> actor = threading.Thread(target=act, args=[memory.writer()])
+        >>> actor.start(), actor.join(), len(memory)
+        (None, None, 5)
+    """
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("To get a Writer, call memory.writer() or jreplay.connect(address, key=).")
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._ticket:
+            self._ticket.note_copy()
+        return dict(self._state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._state, self._is_closed = state, False
+        self._start_anew()
+        _WRITERS.add(self)
+
+    def _start_anew(self) -> None:
+        self._lock = threading.RLock()
+        self._ticket: Ticket | None = None
+        """Only the original has one."""
+        self._link: Link | None = None
+        self._owner: Any = None
+        """Who wrote last: the writer itself, or a recorder's `Lanes`. `_rows` has their shape."""
+
+    def add(
+        self, item: PyTree, *, priority: ArrayLike | None = None, timeout: float | None = None
+    ) -> None:
+        """Takes one item, without a stream axis. It waits while the learner is behind.
+
+        After `timeout` seconds it raises `TimeoutError`, and has taken nothing.
+        """
+        with self._lock:
+            is_usual = self._owner is self and priority is None and timeout is None
+            if is_usual and self._link and (row := self._rows.of_item(item)):
+                return self._link.put(PLAIN, [row], 1, None)
+            self._write(self, (), item, None, priority, timeout, timed=False)
+
+    def extend(
+        self, items: PyTree, *, priority: ArrayLike | None = None, timeout: float | None = None
+    ) -> None:
+        """Takes leaves `[T, ...]`, as T calls of `add` would."""
+        with self._lock:
+            self._write(self, (), items, None, priority, timeout, timed=True)
+
+    def truncate(self) -> None:
+        """Ends the open episode, and returns once it is stored."""
+        with self._lock:
+            self._linked().ask("truncate", mask=True)
+
+    def record(
+        self,
+        env: Any,
+        *,
+        extras: Callable[[dict[str, Any]], PyTree] | None = None,
+        terminal_on_life_loss: bool = False,
+    ) -> Any:
+        """Wraps a Gymnasium environment, as `Memory.record` does.
+
+        If the writer has a stream, a vector environment takes that one and those after it.
+        """
+        check_untraced()
+        return recording.record(Lanes(self), env, extras, terminal_on_life_loss)
+
+    def close(self) -> None:
+        """Returns once all that the writer took is stored, with an open episode truncated."""
+        was_closed, self._is_closed = self._is_closed, True
+        if self._link is None and not was_closed and not self._ticket:
+            try:  # The memory waits to hear of every copy.
+                self._connect()
+            except ClosedError:
+                return
+        link, self._link = self._link, None
+        if link is not None and not link.has_raised:
+            try:
+                link.close()
+            except ClosedError:
+                if self._owner is not None:
+                    raise
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return "Writer(closed)" if self._is_closed else f"Writer(stream={self._state['stream']})"
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError("The writer is closed. Get another from memory.writer or connect.")
+
+    def _linked(self) -> Link:
+        self._check_open()
+        return self._link or self._connect()
+
+    def _connect(self) -> Link:
+        greeting = dict(self._state)
+        try:
+            self._link = Link(greeting.pop("address"), greeting.pop("key"), greeting)
+        except (FileNotFoundError, ConnectionError) as error:
+            raise ClosedError(
+                "The memory is closed, or its process or its server has gone. A writer on another "
+                "machine must come from jreplay.connect."
+            ) from error
+        return self._link
+
+    def _write(
+        self,
+        owner: Any,
+        shape: Shape,
+        items: PyTree,
+        mask: Any,
+        priority: Any,
+        timeout: float | None,
+        *,
+        timed: bool,
+    ) -> None:
+        check_untraced(items, priority)
+        if timeout is not None:
+            check_timeout(timeout, has_limit=True)
+        link = self._linked()
+        if self._owner is not owner:
+            self._owner = None
+            self._rows = Rows(_agreed_schema(link, shape, items, timed), shape)
+            self._owner, link.most = owner, self._rows.most
+        if rows := self._rows.of_items(items, mask, priority, timed=timed):
+            kind = PLAIN if priority is None else PRIORITIZED
+            link.put(kind, rows, len(rows) * self._rows.width, timeout)
+
+
+class Lanes:
+    """A writer as the target of a recorder, with a lane for each environment."""
+
+    is_cut = False
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._may_begin, self._is_exact = writer, False, False
+
+    def prepare(self, fields: Step, streams: Shape, pad: str | None) -> Form:
+        with self._writer._lock:
+            described = structure.describe(fields, with_code=False)
+            reply = self._writer._linked().ask("prepare", fields=described, shape=streams, pad=pad)
+        form = Form(structure.rebuild(reply["fields"]), reply["stack"], reply["pad"])
+        self._frames = (
+            recording.single_frames(form.fields, form.stack) if form.stack else form.fields
+        )
+        self._shape = streams
+        return form
+
+    def claim(self) -> None:
+        self._may_begin = True
+
+    def add(self, leaves: list[np.ndarray], extras: PyTree, mask: np.ndarray | None) -> None:
+        writer = self._writer
+        with writer._lock:
+            link, is_ours = writer._linked(), writer._owner is self
+            if is_ours and self._is_exact and extras is None:
+                rows = writer._rows
+                link.put(PLAIN, [rows.of_leaves(leaves, mask)], rows.width, None)
+            elif is_ours or self._may_begin:
+                step = recording.step_of(self._frames, self._shape, leaves, extras)
+                writer._write(self, self._shape, step, mask, None, None, timed=False)
+                self._is_exact = writer._rows.schema == Schema.of(self._frames)
+            else:
+                raise RuntimeError(
+                    "This writer has taken other steps during this episode. Give each environment "
+                    "a writer of its own."
+                )
+            self._may_begin = False
+
+    def truncate(self, mask: np.ndarray) -> None:
+        writer = self._writer
+        with writer._lock:
+            if writer._owner is self and (link := writer._link) and not link.has_raised:
+                try:
+                    link.ask("truncate", mask=mask.ravel().tolist())
+                except ClosedError:  # The environment may outlive the memory. The writer will tell.
+                    link.has_raised = False
+
+
+def new_writer(address: Address, key: bytes, stream: int | None, ticket: Ticket | None) -> Writer:
+    writer, number = object.__new__(Writer), ticket and ticket.number
+    writer.__setstate__({"address": address, "key": key, "stream": stream, "ticket": number})
+    writer._ticket = ticket
+    return writer
+
+
+def connect(
+    address: tuple[str, int] | str, *, key: str | bytes, stream: int | None = None
+) -> Writer:
+    """Returns a `Writer` to a memory that called `Memory.serve`, on this machine or another.
+
+    Args:
+        address: The server's `address`, as `(host, port)` or `"host:port"`.
+        key: The server's key.
+        stream: As in `Memory.writer`.
+
+    Raises:
+        PermissionError: The key is wrong.
+        OSError: Nothing listens there, or it cannot be reached.
+
+    Examples:
+        >>> memory = jreplay.Memory(100)
+        >>> server = memory.serve("127.0.0.1", 0, key="a long secret")
+        >>> with jreplay.connect(server.address, key="a long secret") as writer:
+        ...     writer.add(7)
+        >>> len(memory)
+        1
+    """
+    address, key, stream = _check_address(address), check_key(key), recording.check_stream(stream)
+    writer = new_writer(address, key, stream, None)
+    writer._link = Link(address, key, {"stream": stream, "ticket": None})
+    return writer
+
+
+def _check_address(address: Any) -> tuple[str, int]:
+    if isinstance(address, str):
+        host, _, port = address.rpartition(":")
+        address = (host.strip("[]"), int(port)) if port.isdecimal() else address
+    match address:
+        case (str(host), port) if host:
+            return host, checks.whole_number("port", port, most=2**16 - 1)
+    raise ValueError(f'address must be (host, port) or "host:port", got {address!r}.')
+
+
+def _agreed_schema(link: Link, shape: Shape, items: PyTree, timed: bool) -> Schema:
+    """Begins to write. A memory that has no example takes it from these items."""
+    check_nesting("item", items)
+    if (stored := link.ask("begin", shape=shape)["item"]) is None:
+        example = example_from(items, shape, timed)
+        fields = jax.tree.map(lambda leaf: Field(leaf.shape, leaf.dtype), example)
+        described = structure.describe(fields, with_code=False)
+        stored = link.ask("begin", shape=shape, example=described)["item"]
+    return Schema.of(structure.rebuild(_with_own_classes(stored, items)))
+
+
+def _with_own_classes(stored: Json, items: PyTree) -> Json:
+    """No code comes over the channel, so the user's own classes are those of the first item."""
+    own = dict(structure.nodes(structure.describe(jax.tree.map(lambda _: FLAG, items), True)))
+    for name, node in structure.nodes(stored):
+        if structure.needs_code(node):
+            if not structure.are_alike(node, own.get(name, {})):
+                raise ValueError(f"{name} must be {structure.show(node)}, as in the example.")
+            node["code"] = own[name]["code"]
+    return stored
+
+
+def _start_all_anew() -> None:
+    for writer in _WRITERS:
+        writer._start_anew()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_start_all_anew)
