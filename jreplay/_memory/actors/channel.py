@@ -26,6 +26,7 @@ Json = dict[str, Any]
 _ERRORS = ClosedError, TypeError, ValueError, MemoryError, OSError, RuntimeError
 # A machine that has vanished is given up after half a minute of silence.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPALIVE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_BUFFER_BYTES = 2**20
 _NOT_INHERITED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -34,7 +35,9 @@ class Channel:
 
     def __init__(self, link: socket.socket) -> None:
         link.setblocking(True)
-        if link.family != socket.AF_UNIX:
+        if link.family == socket.AF_UNIX:  # A message that fits is read in one piece, and faster.
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        else:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             link.setsockopt(

@@ -49,9 +49,12 @@ class Session:
             while True:
                 if isinstance(message := self._channel.receive(MOST_BYTES), dict):
                     self._channel.send(self._answer(message))
+                elif self._rows is None:
+                    raise ValueError("A message holds steps before their shapes were agreed.")
                 else:
+                    write = self._rows.write_in(message)
                     with self._gate.alone():
-                        self._store(message)
+                        self._store(write, self._rows.width)
         except (EOFError, ConnectionError, ClosedError, ReferenceError):
             pass
         except Exception as error:
@@ -155,17 +158,15 @@ class Session:
 
     # Steps
 
-    def _store(self, message: bytes) -> None:
-        if self._rows is None:
-            raise ValueError("A message holds steps before their shapes were agreed.")
-        write, memory = self._rows.write_in(message), self._memory
+    def _store(self, write: Write, width: int) -> None:
+        memory = self._memory
         if self._own:
             if getattr(memory._state.view, "stack", None):
                 self._follow_stacks(write)
             return self._write(write, self._own)
         stage = memory._state.stage
         length = write.steps if stage.streams == 1 else max(stage.config.slots // _RUNS_PER_LAP, 1)
-        for lane, steps in lanes_of(write, self._rows.width):
+        for lane, steps in lanes_of(write, width):
             for run in self._lanes[lane].take(steps, length):
                 self._hand_over(run)
             self._lanes[lane].check_length(memory.capacity)
