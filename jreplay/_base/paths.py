@@ -2,7 +2,8 @@
 
 Both find an array by its path in the pytree, so a path that was released never changes. Each line
 has the paths of a class's array fields, in the order of the fields. So a field may be renamed, but
-must keep its place. A field that a class gains must be `optional`, and comes last.
+must keep its place, and so must a static one. An array that a class gains must be `optional`, and
+comes last.
 
 Records and settings are not listed, because the names of their fields are public.
 """
@@ -35,3 +36,9 @@ PATHS = {
     "TrajectoryBufferState": ("buffer",),
     "TrajectoryQueueState": ("buffer",),
 }  # fmt: skip
+
+STATIC_FIELDS = {"Transitions": 3, "Sequences": 7}
+"""How many each class was released with, if it has gained more, which must come last.
+
+A pickled `PyTreeDef` holds so many values, and JAX crashes if the class now asks for more.
+"""

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import operator
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from jreplay._base.paths import PATHS
+from jreplay._base.paths import PATHS, STATIC_FIELDS
 
 PyTree: TypeAlias = Any
 
@@ -51,11 +53,13 @@ def _array_fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
 def _register_with_jax(cls: Any) -> None:
     fields = cls._array_fields
     is_plain = all(path == x.name and not x.metadata.get("optional") for path, x in fields.items())
+    statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
     # JAX takes registered dataclasses with as many fields for equal, so its caches can mix them up.
     if is_plain and cls.__module__.startswith("jreplay.") and not cls._has_look_alike:
+        if cls.__name__ in STATIC_FIELDS:
+            return _register_as_released(cls, statics, STATIC_FIELDS[cls.__name__])
         jax.tree_util.register_dataclass(cls)  # It flattens in C++, which speeds up every call.
         return
-    statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
 
     def flatten(node: Any) -> tuple[list[Any], Any]:
         children = children_of(node)
@@ -72,6 +76,24 @@ def _register_with_jax(cls: Any) -> None:
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+def _register_as_released(cls: Any, statics: list[str], count: int) -> None:
+    """Registers a dataclass with so many static values. The last is a tuple of all the rest."""
+    first, rest, init = statics[: count - 1], statics[count - 1 :], cls.__init__
+
+    @functools.wraps(init)
+    def init_from_jax(node: Any, *args: Any, _rest: Any = (), **given: Any) -> None:
+        values = _rest if isinstance(_rest, tuple) else (_rest,)  # As released, it was one value.
+        init(node, *args, **given, **dict(zip(rest, values, strict=False)))
+
+    cls.__init__, cls._rest = init_from_jax, property(operator.attrgetter(*rest))
+    # JAX accepts only the names of fields, so `_rest` is one for a moment.
+    fields = cls.__dataclass_fields__
+    fields["_rest"] = copy.copy(fields[rest[0]])
+    fields["_rest"].name = "_rest"
+    jax.tree_util.register_dataclass(cls, list(cls._array_fields), [*first, "_rest"], rest)
+    del fields["_rest"]
 
 
 def to_state_dict(node: Any) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class Tree(SegmentTree):
     leaves: jax.Array
     nodes: jax.Array
     depth: int = static()
+    least: bool = static()
 
     @classmethod
     def empty(cls, leaves: int, *, least: bool = False) -> Self:

@@ -6,7 +6,7 @@ would drift until the root is negative.
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.pytree import Node, PyTree
 from jreplay._kernels.cpu import in_halves
 
 JITTER = 2.0**-14
@@ -28,7 +28,8 @@ LARGEST = np.finfo(np.float32).max
 class SegmentTree(Node):
     """Each node holds the sum of its children or, if the tree's `least` is set, their minimum."""
 
-    least: bool = static()
+    if TYPE_CHECKING:  # Each tree declares it, so that its static fields keep their order.
+        least: bool
 
     @property
     def _combine(self) -> Callable[..., jax.Array]:

@@ -21,6 +21,7 @@ from jax import lax
 
 from jreplay._base import random_bits
 from jreplay._base.peers import mark_varying
+from jreplay._base.pytree import static
 from jreplay._kernels.gpu import once
 from jreplay._kernels.indexing import NOWHERE, ceil_div, iota, take
 from jreplay._kernels.tree import JITTER, SegmentTree, blank, strata
@@ -33,6 +34,7 @@ class WideTree(SegmentTree):
     """The tree of the GPU and TPU layouts."""
 
     levels: tuple[jax.Array, ...]
+    least: bool = static()
 
     @classmethod
     def empty(cls, leaves: int, arity: int, *, least: bool = False) -> Self:

@@ -21,6 +21,7 @@ from jreplay._memory.options import Options
 from jreplay._memory.writes import Intake, Write
 from jreplay._recording.target import Form, Target
 from jreplay._stores.eviction import Overwrite
+from jreplay._views.items import Items
 from jreplay._views.transitions import Transitions
 
 
@@ -49,6 +50,8 @@ class Streams:
     def __init__(self, memory: Any, first: int | None) -> None:
         self._memory, self._first = memory, first
         self._has_claim = self.is_cut = False
+        self._writes = 0
+        """How many writes the memory had taken after the last of this recorder."""
         self._intake: Intake | None = None
         """The memory's intake, once it has taken a step of this recorder just as it came.
 
@@ -137,10 +140,12 @@ class Streams:
             state, grows = memory._state, memory._options.capacity is None
             if state and state._intake is self._intake and extras is None:
                 state.write(Write(1, leaves, mask), None, None, timed=False, grows=grows)
+                self._writes = state.writes
                 return
             extras = jax.tree.map(self._spread_extra, extras) if self._is_shared else extras
             step = step_of(self._frames, self._whole, leaves, extras)
             memory.add(step, mask=None if mask is None else mask.reshape(self._whole))
+            self._writes = memory._state.writes if memory._state else 0
             if state and not memory._gate.limit and extras is None and state._intake.exact(step):
                 self._intake = state._intake
 
@@ -148,8 +153,13 @@ class Streams:
         if self._has_claim:
             # The environment may outlive the memory.
             with contextlib.suppress(ClosedError), self._memory._gate.alone():
-                if state := self._memory._state:
+                if (state := self._memory._state) and self._may_flag(state):
                     state.end_episodes(self._spread(mask).reshape(self._whole))
+
+    def _may_flag(self, state: Any) -> bool:
+        """Under `Items`, another's newest step need belong to no episode."""
+        is_ours = self._writes > 0 if self._is_shared else self._writes == state.writes > 0
+        return is_ours or not isinstance(state.view, Items)
 
     def note_cut(self, mask: np.ndarray) -> None:
         self.is_cut |= bool(mask[self._rows].any())

@@ -57,6 +57,7 @@ class State:
         self._intake = Intake(self.config)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
         self._written, self._next_review = 0, float(_FIRST_REVIEW)
+        self.writes = 0
         self._returned: list[Any] = []
         self._recount(is_empty=is_empty)
 
@@ -82,6 +83,7 @@ class State:
         write, on_device = self._intake.exact(items) if is_bare else None, None
         if write is None:
             write, on_device = self._checked(items, mask, priority, timed)
+        self.writes += 1
         if grows:
             self._reserve(write.steps * self.view._slots_per_step)
         if on_device:

@@ -13,6 +13,7 @@ import jreplay
 from jreplay._kernels import platforms
 from tests.compat import stored
 from tests.data.release_3a78382 import recipes
+from tests.helpers.pytrees import assert_same
 from tests.helpers.scenario import check_batch
 
 FOLDER = Path(recipes.__file__).parent
@@ -186,3 +187,13 @@ def test_the_drop_ins_functions_open_from_cloudpickle():
     assert pairs.can_sample(state) and pairs.sample(state, KEY).experience.second.tolist() == [2, 2]
     state = queue.add(queue.init(0), np.array([[3, 4]]))
     assert queue.can_add(state) and queue.sample(state)[1].experience.tolist() == [[3, 4]]
+
+
+def test_leaves_and_their_structure_give_what_the_whole_pickle_does():
+    leaves, structure = unpickled("flattened")
+    ours, whole = structure.unflatten(leaves), train_state("cpu", "pickle")
+    for kind in ("buffers", "drop_ins"):
+        assert_same(ours[kind], whole[kind])
+    for name in recipes.LEARNERS:
+        after = (recipes.learn(x["learners"][name], name) for x in (ours, whole))
+        assert_same(*map(jax.tree.leaves, after))

@@ -342,6 +342,19 @@ def test_items_and_windows_hold_the_steps(view):
     assert_same((data.obs, data.action, data.reward, data.next_obs, data.terminated, is_last), rows)
 
 
+def test_a_reset_flags_no_item_that_another_added():
+    memory = jreplay.Memory(8, view=jreplay.Items())
+    memory.add(example())
+    env = memory.record(cartpole())
+    for is_joined in (False, True):
+        env.reset()
+        env.step(0)
+        if is_joined:
+            memory.add(example())
+    env.close()
+    assert memory.contents().truncated.tolist() == [False, True, False, False]
+
+
 def test_a_reset_flags_no_step_of_a_reservoir():
     memory = jreplay.Memory(4, when_full=jreplay.Reservoir(jax.random.key(0)))
     env = memory.record(cartpole())

@@ -123,7 +123,7 @@ class Hub:
         for _ in range(_TURNS):
             if not any(_clash(wanted, other) for other in self._claims.values()):
                 self._claims[session] = wanted
-                for recorder in self.memory._options.recorders if self._needs_order() else ():
+                for recorder in self.memory._options.recorders if self.needs_order() else ():
                     recorder.give_way(wanted or range(math.prod(self.memory.streams)))
                 return wanted
             self.gate.pause(_TURN_SECONDS)
@@ -143,12 +143,13 @@ class Hub:
         self._written[stream := int(self._written.argmin())] += steps
         return stream
 
-    def _needs_order(self) -> bool:
+    def needs_order(self) -> bool:
+        """Whether the view reads a stream's neighbouring steps together."""
         return not isinstance(self.memory._options.view, Items)
 
     def check_free(self, mask: Any, *, timed: bool = False) -> None:
         """Refuses the memory's own write, if its steps would land among those of a writer."""
-        if not self._claims or not self._needs_order():
+        if not self._claims or not self.needs_order():
             return
         streams = self.memory.streams
         mask = check_mask(mask, LeadingAxes(streams, timed), read_on_host)

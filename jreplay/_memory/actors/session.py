@@ -125,7 +125,8 @@ class Session:
             self._lanes = [
                 Episodes(steps, checks_joins=stage.checks_joins) for _ in range(self._rows.width)
             ]
-        self._truncate(True)  # Whoever wrote before may have left an episode open.
+        if self._hub.needs_order():
+            self._truncate(True)  # Whoever wrote before may have left an episode open.
         return {"item": structure.describe(schema.tree(), with_code=False)}
 
     def _room(self, seconds: float) -> Json:
