@@ -26,6 +26,7 @@ def snapshot(memory: Any) -> Attributes:
             "folder. Use save, and load with another directory."
         )
     with gate.alone():
+        gate.settle()
         keys, state, device = memory._keys, memory._state, options.device
         rest = {name: value for name, value in vars(memory).items() if name not in _LIVE}
         return rest | {

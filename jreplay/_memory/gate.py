@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
@@ -88,6 +88,8 @@ class Gate:
         if timeout is not None:
             check_timeout(timeout, has_limit=self.limit is not None)
         if self.limit is None:
+            if self.writers and method == "sample" and is_empty():
+                self.settle()
             return
         thread, start, other = threading.current_thread(), time.monotonic(), _OTHER[method]
         if method == "add":
@@ -105,12 +107,17 @@ class Gate:
                 if waited >= _LONG_WAIT and method not in self._has_logged:
                     self._has_logged.add(method)
                     logging.getLogger("jreplay").warning(
-                        "Memory.%s has waited %d s for another thread to call %s: %s.",
+                        "Memory.%s has waited %d s for a call of %s: %s.",
                         *(method, waited, other, self._counts()),
                     )
                 self._changed.wait(_POLL if timeout is None else min(_POLL, timeout - waited))
         finally:
             self._blocked[method].discard(thread)
+
+    def settle(self) -> None:
+        """Lets the writers' sessions store what has been sent to them."""
+        if self.writers:
+            self.writers.settle()
 
     def pause(self, seconds: float) -> None:
         """Lets go of the lock for so long."""
@@ -146,11 +153,7 @@ class Gate:
                 f"sample would wait for ever: {self._counts()}, and every writer has closed or "
                 "died. If you start new ones in their place, pass a timeout."
             )
-        # `threading` lists only the threads that it made, and a main one that has run to its end.
-        idle = self._blocked[method] | {
-            x for x in threading.enumerate() if not x.is_alive() or isinstance(x, Helper)
-        }
-        if sys._current_frames().keys() <= {x.ident for x in idle}:
+        if is_only_thread(self._blocked[method]):
             raise RuntimeError(
                 f"{method} would wait for ever: {self._counts()}, and no other thread is left to "
                 f"call {_OTHER[method]}. In one thread, leave out samples_per_insert and set the "
@@ -158,9 +161,19 @@ class Gate:
             )
 
     def _counts(self) -> str:
-        return (
-            f"{self._added:,} items were added and {self._drawn:,} rows drawn, under {self.limit}"
-        )
+        counts = f"{self._added:,} items were added and {self._drawn:,} rows drawn"
+        writers = f" ({self.writers.describe()})" if self.writers else ""
+        return f"{counts}, under {self.limit}{writers}"
+
+
+def is_only_thread(blocked: Collection[threading.Thread] = ()) -> bool:
+    """Whether all other threads of the process are blocked, or are jreplay's own."""
+    # `threading` lists only the threads that it made, and a main one that has run to its end.
+    idle = [x for x in threading.enumerate() if not x.is_alive() or isinstance(x, Helper)]
+    return sys._current_frames().keys() <= {
+        threading.get_ident(),
+        *(x.ident for x in [*idle, *blocked]),
+    }
 
 
 def check_timeout(timeout: Any, *, has_limit: bool) -> None:

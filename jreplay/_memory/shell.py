@@ -182,6 +182,8 @@ class Memory:
 
         Other threads wait meanwhile. It may be called from a signal handler, or at exit.
         """
+        with self._gate.lock:
+            self._gate.settle()
         if versions.is_transforming():
             # A signal handler has interrupted JAX's tracing, of which a new thread knows nothing.
             with self._gate.lock, Deferred(), ThreadPoolExecutor(1) as pool:
@@ -258,6 +260,7 @@ class Memory:
     def to_buffer(self) -> Buffer:
         """Returns a copy of the buffer, on the default device, for use with the pure functions."""
         with self._gate.alone():
+            self._gate.settle()
             device = self._options.device and placement.default()
             return self._existing("to_buffer").copy_of_buffer(device)
 
@@ -652,6 +655,7 @@ class Memory:
     def contents(self) -> PyTree:
         """Returns what `jreplay.contents` does."""
         with self._gate.alone():
+            self._gate.settle()
             return self._existing("contents").contents()
 
     def __repr__(self) -> str:

@@ -157,7 +157,8 @@ class State:
                     f"In {breaks:,} of {self._written:,} steps, obs is not the next_obs of the "
                     "step before, so each began a new episode and takes two slots. If they are "
                     "shuffled, use view=Items(). If you normalize, store the raw observations. If "
-                    "obs is to replace next_obs, give the view check_joins=False."
+                    "obs is to replace next_obs, give the view check_joins=False. If they come "
+                    "from several environments, give each a stream or a writer of its own."
                 )
 
     def update(self, id: Any, priority: Any, mask: Any) -> None:

@@ -19,8 +19,8 @@ from tests.actors.cast import (
     act,
     counts_in,
     finish,
-    script,
     started,
+    steps_of,
     wait_until,
 )
 
@@ -61,21 +61,20 @@ def test_eight_writers_of_which_half_are_killed(new_memory, where, streams, rng,
         actors[actor].join()
         actors.append(start(actor + 8, 50))
     finish(*actors[4:])
-    wait_until(lambda: not memory._gate.writers.sessions)
     counts = counts_in(memory)
     assert [counts[actor] for actor in range(4, 12)] == [300] * 4 + [50] * 4
-    assert all(0 < counts[actor] <= taken[actor] + 1 for actor in range(4))
+    assert all(counts[actor] - taken[actor] in (0, 1) for actor in range(4))
 
 
-def test_a_spawned_actor_that_never_closes_loses_nothing(new_memory):
+def test_spawned_actors_that_never_close_lose_nothing(new_memory):
     memory = new_memory()
-    finish(started(forgetful, memory.writer(), context=multiprocessing.get_context("spawn")))
-    wait_until(lambda: len(memory) == 30)
-    assert counts_in(memory) == {3: 30}
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # It ends by killing its workers.
+        pool.starmap(forgetful, [(memory.writer(), actor) for actor in range(2)])
+    assert counts_in(memory) == {0: 30, 1: 30}
 
 
-def forgetful(writer):
-    for step, _ in zip(script(3), range(30), strict=False):
+def forgetful(writer, actor):
+    for step in steps_of(actor, 30):
         writer.add(step)
 
 
@@ -127,6 +126,61 @@ os._exit(0)
 """
 
 
+ALONE = """
+import threading, jreplay
+memory = jreplay.Memory(100, samples_per_insert=jreplay.RateLimit(1, tolerance=0))
+try:
+    with memory.writer() as writer:
+        while True:
+            writer.add(0)
+except RuntimeError as error:
+    print("for ever" in str(error), len(memory))
+
+def act(writer):
+    while True:
+        writer.add(0)
+
+threading.Thread(target=act, args=[memory.writer()], daemon=True).start()
+memory.sample(8), memory.sample(8)
+"""
+INTERRUPTED = """
+import signal, numpy as np, jreplay
+memory, is_adding = jreplay.Memory(400, example=np.zeros(2**17, np.int32)), False
+
+def interrupt(*_):
+    if is_adding:
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+with memory.writer() as writer:
+    writer.add(np.zeros(2**17, np.int32))
+    signal.setitimer(signal.ITIMER_REAL, 1e-4, 3e-4)
+    done = [0]
+    for n in range(1, 400):
+        item = np.full(2**17, n, np.int32)
+        try:
+            is_adding = True
+            writer.add(item)
+            is_adding = False
+            done.append(n)
+        except KeyboardInterrupt:
+            is_adding = False
+signal.setitimer(signal.ITIMER_REAL, 0)
+stored = memory.contents()
+first = stored[:, 0]
+print(len(done) < 400, (stored.T == first).all())
+print((np.diff(first) > 0).all(), set(done) <= set(first))
+"""
+
+
+def test_a_lone_writer_raises_at_the_limit_and_a_daemon_lets_the_process_end():
+    assert run(ALONE) == ["True", "2"]
+
+
+def test_ctrl_c_tears_no_step():
+    assert run(INTERRUPTED) == ["True"] * 4
+
+
 def test_each_forked_copy_is_a_writer_of_its_own():
     assert run(FORKED) == ["True"]
 
@@ -150,13 +204,13 @@ def test_the_rate_limit_counts_across_processes(new_memory):
     finish(*actors)
 
 
-@pytest.mark.parametrize("fate", ["closes", "is killed", "never connects"])
+@pytest.mark.parametrize("fate", ["closes", "is killed", "never writes"])
 def test_a_waiting_sample_raises_once_every_writer_is_gone(new_memory, fate, monkeypatch):
     monkeypatch.setattr(hub, "_GRACE", 0.0)
     memory = new_memory(samples_per_insert=jreplay.RateLimit(1, min_size=10_000))
     bystander = threading.Timer(60, print)
     bystander.start()
-    if fate == "never connects":
+    if fate == "never writes":
         actor = started(id, memory.writer())
     else:
         actor = started(act, memory.writer(), 0, 20 if fate == "closes" else None, 0.01)

@@ -16,9 +16,10 @@ import jreplay
 from jreplay._memory.actors import channel, server
 from tests.actors.cast import KEY, counts_in, script, steps_of
 
-GREETING = {"protocol": channel.PROTOCOL, "stream": 1, "ticket": None}
+WHO = {"protocol": channel.PROTOCOL, "stream": 1, "ticket": None}
+GREETING = {"call": "greet", "with": WHO}
 BEGIN = {"call": "begin", "with": {"shape": []}}
-ROW_BYTES = 2 * 600 + 4 + 4 + 2 + 1
+ROW_BYTES = 2 * 600 + 4 + 4 + 2 + 1 + 4 + 4
 
 
 @pytest.fixture
@@ -80,27 +81,29 @@ def test_a_stranger_is_dropped(address, sent, monkeypatch):
 
 
 def test_a_message_above_the_limit_is_refused_by_its_header(address):
-    with peer(address, GREETING, BEGIN) as connection:
+    with peer(address, GREETING) as connection:
         link = raw(connection)
-        link.sendall(struct.pack("!i", channel.MOST_BYTES + 1))
+        link.sendall(struct.pack("!i", channel.MOST_MESSAGE_BYTES + 1))
         assert b"bad message length" in last_words(link)
 
 
-def test_a_peer_that_stalls_in_a_message_loses_its_stream(address, monkeypatch):
+@pytest.mark.parametrize("requests", [[GREETING], [GREETING, BEGIN]], ids=["message", "row"])
+def test_a_peer_that_stalls_loses_its_stream(address, requests, monkeypatch):
     monkeypatch.setattr(channel, "STALL_SECONDS", 1)
-    with peer(address, GREETING, BEGIN) as connection:
+    with peer(address, *requests) as connection:
         link = raw(connection)
-        link.sendall(struct.pack("!i", 1 + ROW_BYTES) + b"S123")
+        link.sendall(struct.pack("!i", 100) + b"{")
         assert b"stalled" in last_words(link)
     with peer(address, GREETING, BEGIN):
         pass
 
 
-@pytest.mark.parametrize("size", [0, 1, ROW_BYTES, ROW_BYTES + 2])
+@pytest.mark.parametrize("size", [ROW_BYTES - 1, ROW_BYTES + 4])
 def test_rows_of_a_wrong_size_are_refused(address, size):
     with peer(address, GREETING, BEGIN) as connection:
-        connection.send_bytes(b"S"[:size] + bytes(max(size - 1, 0)))
-        assert b"whole steps" in last_words(raw(connection))
+        link = raw(connection)
+        link.sendall((bytes(size - 4) + b"step") * 2)
+        assert b"no step of the memory's shapes" in last_words(link)
 
 
 class Trap:
@@ -114,7 +117,7 @@ class Trap:
 @pytest.mark.parametrize("requests", [[], [GREETING], [GREETING, BEGIN]])
 def test_a_pickle_is_never_opened(address, requests, tmp_path):
     with peer(address, *requests) as connection:
-        connection.send_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
+        connection.send_bytes(pickle.dumps(Trap(tmp_path / "sprung")) + bytes(ROW_BYTES))
         last_words(raw(connection))
     assert not (tmp_path / "sprung").exists()
 
@@ -134,21 +137,17 @@ def damaged(message, rng):
 
 
 def test_damaged_messages_disturb_no_other_writer(address, rng):
-    requests = [
-        GREETING,
-        BEGIN,
-        {"call": "truncate", "with": {"mask": [True]}},
-        {"call": "close", "with": {}},
-    ]
-    messages = [json.dumps(request).encode() for request in requests]
-    messages.insert(2, b"S" + rng.bytes(3 * ROW_BYTES))
-    frames = [struct.pack("!i", len(message)) + message for message in messages]
-    for turn in range(150):
-        sent, victim = list(frames), turn % len(frames)
-        body = damaged(messages[victim], rng)
-        is_framed = rng.random() < 0.7
+    def framed(message):
+        return struct.pack("!i", len(message)) + message
+
+    messages = [json.dumps(request).encode() for request in (GREETING, BEGIN)]
+    kinds = b"step", b"prio", b"trun", b"step", b"clos"
+    for turn in range(140):
+        sent = [*map(framed, messages), *(rng.bytes(ROW_BYTES - 4) + kind for kind in kinds)]
+        victim = turn % len(sent)
+        is_inside = victim < len(messages) and rng.random() < 0.7
         sent[victim] = (
-            struct.pack("!i", len(body)) + body if is_framed else damaged(frames[victim], rng)
+            framed(damaged(messages[victim], rng)) if is_inside else damaged(sent[victim], rng)
         )
         with peer(address) as connection, contextlib.suppress(ConnectionError):
             link = raw(connection)
@@ -175,7 +174,7 @@ def test_damaged_messages_disturb_no_other_writer(address, rng):
 def test_a_bad_example_leaves_the_memory_unused(new_memory, example):
     memory = new_memory(view=jreplay.Items())
     address = memory.serve("127.0.0.1", 0, key=KEY).address
-    with peer(address, GREETING | {"stream": None}) as connection:
+    with peer(address, GREETING | {"with": WHO | {"stream": None}}) as connection:
         request = {"call": "begin", "with": {"shape": [], "example": example}}
         connection.send_bytes(json.dumps(request).encode())
         assert "error" in json.loads(connection.recv_bytes())

@@ -1,7 +1,9 @@
 """What a writer stores, and what it refuses."""
 
 import collections
+import copy
 import gc
+import tempfile
 import threading
 import weakref
 
@@ -12,7 +14,7 @@ import pytest
 
 import jreplay
 from jreplay._memory import pools
-from jreplay._memory.actors import episodes, hub
+from jreplay._memory.actors import episodes, hub, rows
 from tests.actors.cast import act, counts_in, frame, stacked, steps_of, wait_until
 from tests.helpers.devices import over
 from tests.helpers.pytrees import assert_same
@@ -49,7 +51,7 @@ def check_against_masked_writes(make, rng):
 
 def settle(writer):
     """Returns once all is stored, and ends no episode."""
-    writer._link.ask("truncate", mask=False)
+    writer._link.tell(rows.TRUNCATE, np.array(False))
 
 
 @pytest.mark.parametrize("name", [long_unless(x, "reservoir", "transitions") for x in SETUPS])
@@ -166,10 +168,12 @@ def test_a_first_item_that_cannot_be_the_example_leaves_the_writer_usable(new_me
             (Pair(1, 2), "sends no classes. Make the memory with example="),
             ({"a": 1}, "must be a jreplay.Step"),
             (STEP.replace(action="left"), "item.action must be an array"),
-            (STEP.replace(extras=np.zeros(2**26, np.uint8)), "a message holds only"),
+            (STEP.replace(extras=np.zeros(2**26, np.uint8)), "the limit is"),
         ]:
             with pytest.raises((TypeError, ValueError), match=message):
                 writer.add(item)
+        with pytest.raises(ValueError, match="priority must have shape"):
+            writer.add(STEP.replace(extras=1), priority=[1, 2])
         writer.add(STEP)
     assert counts_in(memory) == {4: 1}
 
@@ -279,3 +283,54 @@ def test_writers_keep_no_memory_alive_and_no_copy_has_them():
     with pytest.raises(jreplay.ClosedError):
         writer.add(2)
     assert alive() is None and twin.contents().tolist() == [1]
+
+
+def test_saves_and_copies_have_all_that_was_sent(new_memory, tmp_path):
+    memory = new_memory(8, view=jreplay.Items())
+    with memory.writer() as writer:
+        writer.add(0)
+        assert memory.sample(1).valid.all()
+        writer.add(1)
+        memory.save(tmp_path)
+        writer.add(2)
+        twin = copy.copy(memory)
+        writer.add(3)
+        assert memory.contents().tolist() == [0, 1, 2, 3]
+    assert (len(twin), len(jreplay.Memory.load(tmp_path))) == (3, 2)
+
+
+def test_a_timeout_holds_while_the_learner_is_busy(new_memory):
+    limit = jreplay.RateLimit(1, tolerance=0)
+    memory = new_memory(8, view=jreplay.Items(), samples_per_insert=limit)
+    with memory.writer() as writer:
+        writer.extend(np.arange(2))
+        writer.truncate()
+        with memory._gate.lock, pytest.raises(TimeoutError):
+            writer.add(2, timeout=0.1)
+    assert memory.contents().tolist() == [0, 1]
+
+
+def test_close_ends_the_wait_of_another_thread(new_memory):
+    limit = jreplay.RateLimit(1, tolerance=0)
+    memory = new_memory(8, view=jreplay.Items(), samples_per_insert=limit)
+    (writer := memory.writer()).extend(np.arange(2))
+    (closer := threading.Timer(0.3, writer.close)).start()
+    with pytest.raises(jreplay.ClosedError):
+        writer.add(2)
+    closer.join()
+    assert memory.contents().tolist() == [0, 1]
+
+
+def test_a_closed_memory_hides_no_error_of_the_actor(new_memory):
+    memory = new_memory()
+    with pytest.raises(ZeroDivisionError), memory.writer() as writer:
+        writer.add(STEP)
+        memory.close()
+        raise ZeroDivisionError
+
+
+def test_a_long_temporary_folder_is_no_obstacle(new_memory, tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    act((memory := new_memory()).writer(), 0, 3)
+    assert counts_in(memory) == {0: 3}

@@ -111,7 +111,7 @@ def test_a_wait_outlasts_a_slow_thread_and_is_logged_once(monkeypatch, caplog):
         threading.Timer(0.5, memory.add, (1,)).start()
         memory.sample(1)
     (message,) = [record.message for record in caplog.records if record.name == "jreplay"]
-    assert message.startswith("Memory.sample has waited") and "call add: 1 items" in message
+    assert message.startswith("Memory.sample has waited") and "call of add: 1 items" in message
 
 
 def test_a_write_that_ctrl_c_interrupts_is_counted(monkeypatch):

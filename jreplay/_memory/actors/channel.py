@@ -1,11 +1,14 @@
-"""A socket between a writer and a memory. `multiprocessing.connection` frames and authenticates.
+"""A socket between a writer and a memory. Nothing that comes over it is ever unpickled.
 
-A message is a JSON object, or a kind of rows followed by their bytes. Nothing is ever unpickled.
+It begins with messages of JSON, which `multiprocessing.connection` frames and authenticates. Once
+the shapes are agreed, the writer sends only rows, which have one size and so need no frames.
 """
 
 import contextlib
 import json
+import math
 import os
+import select
 import socket
 import struct
 import sys
@@ -18,83 +21,92 @@ from typing import Any
 from jreplay._memory.limiter import ClosedError
 
 PROTOCOL = 1
-MOST_BYTES, MOST_JSON_BYTES = 2**26, 2**20
-STALL_SECONDS = 30
-"""For so long a message over TCP may pause. A simulator that holds the GIL can cause that."""
+MOST_MESSAGE_BYTES = 2**20
+STALL_SECONDS = 10
+"""For so long a message or a row may pause on the network."""
 
 Json = dict[str, Any]
 _ERRORS = ClosedError, TypeError, ValueError, MemoryError, OSError, RuntimeError
+_BUFFER_BYTES = 2**20
 # A machine that has vanished is given up after half a minute of silence.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPALIVE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
-_BUFFER_BYTES = 2**20
+# A writer must not set this, since it would then give up on a learner that is only slow.
+_UNACKNOWLEDGED = {"TCP_USER_TIMEOUT": 30_000}
 _NOT_INHERITED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Channel:
-    """Any thread may call `hang_up`. Only the one that reads may call `close`."""
+    """Any thread may call `hang_up` and `wait`. Only the one that reads may call `close`."""
 
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, *, is_server: bool) -> None:
         link.setblocking(True)
-        if link.family == socket.AF_UNIX:  # A message that fits is read in one piece, and faster.
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        else:
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            link.setsockopt(
-                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", STALL_SECONDS, 0)
-            )
-            for name in _KEEP_ALIVE.keys() & vars(socket).keys():
-                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
-        self._socket, self._connection = link, connection.Connection(os.dup(link.fileno()))
+        self.socket, self._is_server = link, is_server
+        self.is_remote = link.family != socket.AF_UNIX
+        self._connection = connection.Connection(os.dup(link.fileno()))
         self.close = weakref.finalize(self, _close, link, self._connection)
         self.close.atexit = False
         close_in_forks(self)
+        if not self.is_remote:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            return
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        options = {"TCP_NODELAY": 1} | _KEEP_ALIVE | (_UNACKNOWLEDGED if is_server else {})
+        for name in options.keys() & vars(socket).keys():
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
+        if is_server:
+            link.setsockopt(
+                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", STALL_SECONDS, 0)
+            )
 
     @contextlib.contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
-        """Hangs up if the block takes longer, however slowly the peer's bytes come."""
+        """Hangs up on a remote peer if the block takes longer, however slowly its bytes come."""
         timer = threading.Timer(seconds, self.hang_up)
-        timer.start()
+        if self.is_remote:
+            timer.start()
         try:
             yield
         finally:
             timer.cancel()
 
-    def authenticate(self, key: bytes, *, is_server: bool) -> None:
+    def authenticate(self, key: bytes) -> None:
         """Each side proves that it knows the key. The server answers only a peer that has."""
         steps = connection.deliver_challenge, connection.answer_challenge
-        for step in steps if is_server else reversed(steps):
+        for step in steps if self._is_server else reversed(steps):
             step(self._connection, key)
 
-    def send(self, message: Json | bytes) -> None:
-        raw = message if isinstance(message, bytes) else json.dumps(message).encode()
-        self._connection.send_bytes(raw)
+    def send(self, message: Json) -> None:
+        self._connection.send_bytes(json.dumps(message).encode())
 
-    def receive(self, most: int = MOST_JSON_BYTES) -> Json | bytes:
+    def receive(self) -> Json:
         """Waits for as long as it takes for a message to begin."""
-        self._connection.poll(None)
+        self.wait(math.inf)
         try:
-            message = self._connection.recv_bytes(most)
+            message = json.loads(self._connection.recv_bytes(MOST_MESSAGE_BYTES))
         except BlockingIOError:
-            raise TimeoutError(f"A message stalled for {STALL_SECONDS} s.") from None
-        if not message.startswith(b"{"):
-            return message
-        if len(message) > MOST_JSON_BYTES:
-            raise ValueError(f"A request has more than {MOST_JSON_BYTES:,} bytes.")
-        return json.loads(message)
+            raise stalled() from None
+        if not isinstance(message, dict):
+            raise ValueError("A message is no JSON object.")
+        return message
 
-    def has_news(self) -> bool:
-        """Whether a message has come, or the peer has hung up."""
-        return self._connection.poll()
+    def wait(self, seconds: float, *, to_send: bool = False) -> bool:
+        """Returns whether something has come, or can be sent, or the peer has hung up."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLOUT if to_send else select.POLLIN)
+        return bool(poll.poll(None if seconds == math.inf else 1000 * max(seconds, 0)))
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):  # The peer may have been first.
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
 
 
 def _close(*ends: Any) -> None:
     for end in ends:
         end.close()
+
+
+def stalled() -> TimeoutError:
+    return TimeoutError(f"The writer stalled for {STALL_SECONDS} s in the middle of sending.")
 
 
 def refusal(error: Exception) -> Json:

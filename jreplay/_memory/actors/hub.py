@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 import weakref
+from multiprocessing.util import Finalize
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,7 @@ _HUBS: weakref.WeakSet["Hub"] = weakref.WeakSet()
 
 
 class Hub:
-    """The caller of a method holds the memory's lock. No thread here keeps the memory alive."""
+    """But for a greeting, the caller holds the lock. No thread here keeps the memory alive."""
 
     def __init__(self, memory: Any) -> None:
         self.memory, self.gate = weakref.proxy(memory), memory._gate
@@ -40,7 +41,10 @@ class Hub:
         self._servers: list[Listener] = []
         self._tickets: list[Ticket] = []
         self._written, self._last_change = np.zeros(0, np.int64), time.monotonic()
-        weakref.finalize(memory, self.close).atexit = False
+        self.recorder: Any = None
+        """That of the last writer to record. While it lives, no other changes the view's pad."""
+        # Unlike `atexit`, this also runs in a child process, before that waits for its own.
+        Finalize(memory, self.close, exitpriority=0)
         _HUBS.add(self)
 
     @classmethod
@@ -80,15 +84,25 @@ class Hub:
     # Who is there
 
     def arrive(self, session: Session, ticket: Any) -> None:
+        self.sessions.add(session)
         if ticket is not None:
             self._tickets[ticket].arrivals += 1
-        self.sessions.add(session)
 
     def leave(self, session: Session) -> None:
         if session in self.sessions:
             self.sessions.remove(session)
             self._claims.pop(session, None)
             self._last_change = time.monotonic()
+
+    def settle(self) -> None:
+        """Waits until what the writers have sent so far is stored."""
+        for session, goal in [(x, x.progress + 1) for x in self.sessions.copy()]:
+            while session in self.sessions and not session.is_idle() and session.progress < goal:
+                self.gate.pause(0.002)
+
+    def describe(self) -> str:
+        expected = sum(ticket.may_arrive() is not False for ticket in self._tickets)
+        return f"{len(self.sessions)} writer(s) are connected, and {expected} have yet to"
 
     def may_write(self) -> bool | None:
         """Whether a writer is left or may come, or None if only a thread could have one."""

@@ -1,14 +1,14 @@
 """Steps as the bytes that a writer sends, and back.
 
-A row is one moment of all the writer's environments: each leaf in turn, a byte of mask for each
-environment, and their priorities if the kind of the rows says so.
+A row is one moment of all the writer's environments: each leaf in turn, a byte of mask and a
+priority for each environment, and last its kind. A signal is a row of zeros but for the mask.
 """
 
 import itertools
 import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,17 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Field, Schema, Shape, is_key
 from jreplay._core import verbs
 from jreplay._core.config import Config
-from jreplay._memory.actors.channel import MOST_BYTES
 from jreplay._memory.calls import aligned
 from jreplay._memory.inputs import read_on_host
-from jreplay._memory.writes import Write, flat
+from jreplay._memory.writes import Write
 
-PLAIN, PRIORITIZED = b"S", b"P"
-_MESSAGE_BYTES, _MOST_ROWS = 2**21, 1024
+PLAIN, PRIORITIZED = b"step", b"prio"
+ROOM, TRUNCATE, CLOSE = SIGNALS = b"room", b"trun", b"clos"
+"""The memory answers each of these with a message."""
+KIND_BYTES = len(PLAIN)
+MOST_BYTES = 2**26
+
+_BATCH_BYTES, _BATCH_ROWS = 2**21, 1024
 _INTEGERS = int, np.int32, np.int64
 _NUMBERS: dict[Any, tuple[str, tuple[type, ...]]] = {
     np.dtype(bool): ("<?", (bool, np.bool_)),
@@ -34,66 +38,84 @@ _NUMBERS: dict[Any, tuple[str, tuple[type, ...]]] = {
 
 
 class Rows:
-    """The rows of items `[*shape, ...]`, where the shape is that of a writer's environments."""
+    """The rows of items `[*shape, ...]`, where the shape is that of a writer's environments.
+
+    Attributes:
+        size: The bytes of a row.
+        most: The rows that the memory takes at a time. A write of so many needs no padding.
+    """
 
     def __init__(self, schema: Schema, shape: Shape) -> None:
         self.schema, self.width = schema, math.prod(shape)
+        self.size = self.width * (schema.nbytes + 5) + KIND_BYTES
+        if self.size > MOST_BYTES:
+            raise ValueError(
+                f"One step of this writer has {self.size:,} bytes, and the limit is "
+                f"{MOST_BYTES:,}. Make the items smaller, or call Memory.add."
+            )
+        fitting = max(min(_BATCH_BYTES // self.size, _BATCH_ROWS), 1)
+        self.most = 4 ** ((fitting.bit_length() - 1) // 2)
         self._as_buffer = Config(schema, shape, slots=0, when_full="")
         self._packers = [_packer(field, shape) for field in schema.fields]
-        self._all = bytes([1]) * self.width
-        check_size(schema, self.width)
-        fitting = max(min(_MESSAGE_BYTES // (self.width * (schema.nbytes + 5)), _MOST_ROWS), 1)
-        self.most = 4 ** ((fitting.bit_length() - 1) // 2)
-        """The rows of a full message. A write of so many needs no padding."""
+        self._all, self._no_priority = bytes([1]) * self.width, bytes(4 * self.width)
+        self._usual_end = self._all + self._no_priority + PLAIN
 
     def of_item(self, item: PyTree) -> bytes | None:
         """The usual case, quickly. Returns None if the item needs the checks of `of_items`."""
         try:
             leaves = self.schema.structure.flatten_up_to(item)
-            return b"".join([*map(operator.call, self._packers, leaves), self._all])
+            return b"".join([*map(operator.call, self._packers, leaves), self._usual_end])
         except (ValueError, TypeError, OverflowError, struct.error):
             return None
 
     def of_leaves(self, leaves: list[np.ndarray], mask: np.ndarray | None) -> bytes:
         """Takes a recorder's leaves, which are just as they are stored."""
-        return b"".join(
-            [*map(np.ndarray.tobytes, leaves), self._all if mask is None else mask.tobytes()]
-        )
+        end = self._usual_end if mask is None else mask.tobytes() + self._no_priority + PLAIN
+        return b"".join([*map(np.ndarray.tobytes, leaves), end])
 
-    def of_items(self, items: PyTree, mask: Any, priority: Any, *, timed: bool) -> list[Any]:
-        """Checks what the user wrote, and returns the rows."""
+    def of_items(self, items: PyTree, mask: Any, priority: Any, *, timed: bool) -> bytes:
+        """Checks what the user wrote, and returns its rows."""
         args = verbs.check_write(
             self._as_buffer, items, mask, priority, timed=timed, read=read_on_host
         )
         if not (steps := len(args[0][0]) if timed else 1):
-            return []
-        write = Write.of(steps, *args)
+            return b""
+        write, kind = Write.of(steps, *args), PLAIN if priority is None else PRIORITIZED
         columns = [*write.leaves, write.taken(self.width).ravel()]
-        columns += [] if priority is None else [flat(write.priority)]
-        return list(np.concatenate([x.view(np.uint8).reshape(steps, -1) for x in columns], axis=1))
-
-    def write_in(self, message: bytes) -> Write:
-        """Returns the steps of a message, which may hold anything."""
-        kind, fields = message[:1], [*self.schema.fields, Field((), np.dtype(bool))]
-        fields += [Field((), np.dtype(np.float32))] * (kind == PRIORITIZED)
-        sizes = [self.width * math.prod(x.shape) * x.dtype.itemsize for x in fields]
-        steps, rest = divmod(len(message) - 1, sum(sizes))
-        if kind not in (PLAIN, PRIORITIZED) or rest or steps < 1:
-            raise ValueError("A message does not hold whole steps of the memory's shapes.")
-        table = np.frombuffer(message, np.uint8, offset=1).reshape(steps, -1)
-        ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
-        columns = [_column(table[:, a:b], x.dtype) for (a, b), x in zip(ends, fields, strict=True)]
-        priority = columns.pop() if kind == PRIORITIZED else None
-        return Write.of(steps, columns[:-1], columns[-1], priority)
-
-
-def check_size(schema: Schema, width: int) -> None:
-    """Refuses a step that no message could hold."""
-    if (size := width * (schema.nbytes + 5)) >= MOST_BYTES:
-        raise ValueError(
-            f"One step of this writer has {size:,} bytes, and a message holds only "
-            f"{MOST_BYTES:,}. Make the items smaller, or call Memory.add."
+        columns.append(
+            np.zeros(steps * self.width, np.float32) if write.priority is None else write.priority
         )
+        columns.append(np.frombuffer(kind * steps, np.uint8))
+        return np.concatenate(
+            [x.view(np.uint8).reshape(steps, -1) for x in columns], axis=1
+        ).tobytes()
+
+    def signal(self, kind: bytes, mask: np.ndarray | None = None) -> bytes:
+        flags = self._all if mask is None else mask.tobytes()
+        return b"".join([bytes(self.width * self.schema.nbytes), flags, self._no_priority, kind])
+
+    def runs_in(self, table: np.ndarray) -> Iterator[tuple[bytes, Write]]:
+        """Yields each signal, and each run of steps of one kind, of bytes `[rows, size]`."""
+        kinds, start = table[:, -KIND_BYTES:].copy().view(f"S{KIND_BYTES}").ravel(), 0
+        for stop in [*np.flatnonzero(kinds[1:] != kinds[:-1]) + 1, len(kinds)]:
+            if (kind := bytes(kinds[start])) in (PLAIN, PRIORITIZED):
+                yield kind, self._write(table[start:stop], kind)
+            elif kind in SIGNALS:
+                yield from ((kind, self._write(row[None], kind)) for row in table[start:stop])
+            else:
+                raise ValueError(
+                    "The writer sent something that is no step of the memory's shapes."
+                )
+            start = stop
+
+    def _write(self, table: np.ndarray, kind: bytes) -> Write:
+        fields = [*self.schema.fields, Field((), np.dtype(bool)), Field((), np.dtype(np.float32))]
+        sizes = [self.width * math.prod(x.shape) * x.dtype.itemsize for x in fields]
+        ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        *leaves, mask, priority = (
+            _column(table[:, a:b], x.dtype) for (a, b), x in zip(ends, fields, strict=True)
+        )
+        return Write.of(len(table), leaves, mask, priority if kind == PRIORITIZED else None)
 
 
 def _column(raw: np.ndarray, dtype: Any) -> np.ndarray:

@@ -19,6 +19,8 @@ from jreplay._memory.gate import Helper
 _MOST_STRANGERS, _GREETING_SECONDS = 64, 3
 """So many peers at a time get so long to prove the key. Any more wait in the system's queue."""
 _BACKLOG, _JOIN_SECONDS = 1024, 5
+_LONGEST_FOLDER = 75
+"""The whole path of a socket may have only about 100 bytes."""
 
 
 class Server:
@@ -92,7 +94,7 @@ class Listener:
             while self._bell not in connection.wait([self._door, self._bell]):
                 self._strangers.acquire()
                 try:
-                    channel = Channel(self._door.accept()[0])
+                    channel = Channel(self._door.accept()[0], is_server=True)
                 except OSError:  # The peer has gone again, or the process has too many files.
                     self._strangers.release()
                     time.sleep(0.1)
@@ -114,7 +116,7 @@ class Listener:
         try:
             # Whatever a stranger makes this raise, it only loses its connection.
             with contextlib.suppress(Exception), channel.deadline(_GREETING_SECONDS):
-                channel.authenticate(self.key, is_server=True)
+                channel.authenticate(self.key)
                 return channel.receive()
         finally:
             self._strangers.release()
@@ -122,7 +124,8 @@ class Listener:
 
 def on_this_machine(key: bytes, serve: Callable[[Channel, Any], None]) -> Listener:
     """Listens in a folder that only this user may open."""
-    folder = tempfile.mkdtemp(prefix="jreplay-")
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
+    folder = tempfile.mkdtemp(prefix="jreplay-", dir=None if is_short else "/tmp")
     path: Any = f"{folder}/socket"
     listener = Listener(
         socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG), key, serve

@@ -1,60 +1,56 @@
-"""The memory's end of one writer's channel: it answers requests, and stores the steps.
+"""The memory's end of one writer's channel: it agrees on the shapes, and then takes rows.
 
-A session never waits for the rate limit before it stores. The writer asks for `room` before it
-takes steps, so `close` cannot be held up, and a writer's death shows at once.
+A session never waits for the rate limit before it stores. The writer asks for room before it takes
+steps, so `close` cannot be held up, and a writer's death shows at once.
 """
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+import time
+from typing import Any
 
 import jax
 import numpy as np
 
 from jreplay._base import checks
 from jreplay._base.schema import Schema, Shape
-from jreplay._memory.actors.channel import MOST_BYTES, PROTOCOL, Channel, Json, refusal
-from jreplay._memory.actors.episodes import Episodes, Run, lanes_of
-from jreplay._memory.actors.rows import Rows, check_size
-from jreplay._memory.joins import over_time
+from jreplay._memory.actors import channel as wire
+from jreplay._memory.actors.channel import Channel, Json, refusal
+from jreplay._memory.actors.inflow import Direct, Inflow, Shared
+from jreplay._memory.actors.rows import CLOSE, KIND_BYTES, ROOM, SIGNALS, TRUNCATE, Rows
 from jreplay._memory.limiter import ClosedError
 from jreplay._memory.recording import Streams
-from jreplay._memory.writes import Write, ends_of, leaf_numbers
 from jreplay._saving import structure
 
-_LONGEST_WAIT, _MOST_ROOM = 0.25, 4096
-_RUNS_PER_LAP = 16
-"""Shared streams take turns at least so often while they fill."""
+_LONGEST_WAIT, _MOST_ROOM, _BACKLOG_BATCHES = 0.25, 4096, 64
+_LINGER, _NAP, _FEW_BYTES = 0.01, 0.0005, 2**16
+"""Rows are gathered for so long, and after a short read for a moment without the GIL."""
 
 
 class Session:
-    """The methods for requests and steps are called with the memory's lock."""
+    """One connection, from its greeting to its end.
+
+    Attributes:
+        progress: Grows by 1 in the time that it takes to store all that the socket holds.
+    """
 
     def __init__(self, hub: Any, channel: Channel) -> None:
         self._hub, self._memory, self._gate, self._channel = hub, hub.memory, hub.gate, channel
         self._stream: int | None = None
-        self._rows: Rows | None = None
-        self._lanes: list[Episodes] = []
-        self._own = range(0)
-        self._is_open = np.zeros(0, bool)
-        """Which of its own streams have an episode that the writer has not ended."""
+        self._inflow: Inflow | None = None
+        self._is_waiting, self.progress = True, 0.0
 
-    def run(self, greeting: Any) -> None:
+    def is_idle(self) -> bool:
+        """Whether all that the writer has sent is stored. It stops waiting before it reads."""
+        return not self._channel.wait(0) and self._is_waiting
+
+    def run(self, greeting: Json) -> None:
         try:
-            with self._gate.alone():
-                reply = self._greet(**greeting)
-            self._channel.send(reply)
-            while True:
-                if isinstance(message := self._channel.receive(MOST_BYTES), dict):
-                    self._channel.send(self._answer(message))
-                elif self._rows is None:
-                    raise ValueError("A message holds steps before their shapes were agreed.")
-                else:
-                    write = self._rows.write_in(message)
-                    with self._gate.alone():
-                        self._store(write, self._rows.width)
+            self._channel.send(self._greet(**greeting["with"]))
+            while self._inflow is None:
+                self._channel.send(self._answer(self._channel.receive()))
+            self._take_rows(self._inflow)
         except (EOFError, ConnectionError, ClosedError, ReferenceError):
             pass
         except Exception as error:
@@ -67,15 +63,19 @@ class Session:
     def _leave(self) -> None:
         try:
             with contextlib.suppress(ClosedError, ReferenceError), self._gate.alone():
-                self._close()
+                if inflow := self._inflow:
+                    inflow.truncate(np.ones(inflow.rows.width, bool))
         except Exception as error:
             logging.getLogger("jreplay").warning("A writer's last episode was lost: %r", error)
         finally:
             with self._gate.lock:
                 self._hub.leave(self)
 
+    # Messages
+
     def _greet(self, protocol: Any, **greeting: Any) -> Json:
-        if protocol != PROTOCOL:
+        """It needs no lock, so a writer can connect while the memory saves."""
+        if protocol != wire.PROTOCOL:
             raise ValueError("The writer and the memory need the same release of jreplay.")
         self._stream = self._hub.check_stream(greeting["stream"])
         self._hub.arrive(self, greeting["ticket"])
@@ -83,135 +83,92 @@ class Session:
 
     def _answer(self, request: Json) -> Json:
         """A request that is refused does not end the session."""
-        method, arguments = self._METHODS[request["call"]], request["with"]
+        method: Any = {"prepare": self._prepare, "begin": self._begin}[request["call"]]
         try:
             with self._gate.alone():
-                return method(self, **arguments) or {}
+                return method(**request["with"])
         except ClosedError:
             raise
         except (TypeError, ValueError, MemoryError, OSError, RuntimeError) as error:
             return refusal(error)
 
-    # Requests
-
     def _prepare(self, fields: Json, shape: Any, pad: Any) -> Json:
         """Fits the memory to an environment, as `Memory.record` does."""
-        step, shape = _rebuilt(fields), _checked_shape(shape)
-        check_size(Schema.of(step), math.prod(shape))
-        target = Streams(self._memory, self._stream or 0)
-        form = target.prepare(step, () if self._stream is None else shape, pad)
-        self._target = target  # While it lives, no other recorder changes the view.
+        shape, target = _checked_shape(shape), Streams(self._memory, self._stream or 0)
+        form = target.prepare(_rebuilt(fields, shape), () if self._stream is None else shape, pad)
+        self._hub.recorder = target
         return form._asdict() | {"fields": structure.describe(form.fields, with_code=False)}
 
     def _begin(self, shape: Any, example: Json | None = None) -> Json:
-        """Starts new episodes of so many environments. Returns what the memory stores, if known."""
+        """Returns what the memory stores, if that is known. Rows of so many environments follow."""
         memory, shape = self._memory, _checked_shape(shape)
-        self._truncate(True)
-        self._rows, self._lanes, self._own = None, [], range(0)
         if memory._state is None and example is None:
             return {"item": None}
         own = self._hub.claim(self, self._stream, math.prod(shape))
         if memory._state is None:
-            fields = _rebuilt(example)
-            check_size(Schema.of(fields), math.prod(shape))
+            fields = _rebuilt(example, shape)
             outline = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), fields)
             memory._state = memory._options.new_state(outline)
-        state, memory._options.has_view = memory._state, True
-        schema, stage = state.config.schema, state.stage
-        self._rows, self._own = Rows(schema, shape), own or range(0)
-        self._is_open = np.zeros(len(self._own), bool)
-        if own is None:
-            steps = schema if stage.is_episodic else None
-            self._lanes = [
-                Episodes(steps, checks_joins=stage.checks_joins) for _ in range(self._rows.width)
-            ]
-        if self._hub.needs_order():
-            self._truncate(True)  # Whoever wrote before may have left an episode open.
-        return {"item": structure.describe(schema.tree(), with_code=False)}
+        rows, memory._options.has_view = Rows(memory._state.config.schema, shape), True
+        self._inflow = Shared(self._hub, rows) if own is None else Direct(self._hub, rows, own)
+        return {"item": structure.describe(rows.schema.tree(), with_code=False)}
 
-    def _room(self, seconds: float) -> Json:
-        """Returns this writer's share of what the rate limit allows."""
-        items = self._gate.room(min(seconds, _LONGEST_WAIT), self._memory._is_empty)
-        return {"items": math.ceil(min(items / len(self._hub.sessions), _MOST_ROOM))}
+    # Rows
 
-    def _truncate(self, mask: Any) -> None:
-        if self._rows is None:
-            return
-        flags = np.broadcast_to(np.asarray(mask, bool), self._rows.width)
-        if self._own:
-            self._end_episodes(np.array(self._own)[flags])
-            self._is_open = self._is_open & ~flags
-        for lane in np.flatnonzero(flags) if self._lanes else ():
-            self._hand_over(self._lanes[lane].cut())
+    def _take_rows(self, inflow: Inflow) -> None:
+        rows = inflow.rows
+        table, held = np.empty((rows.most, rows.size), np.uint8), 0
+        space = table.data.cast("B")
+        while True:
+            filled = self._read(space, held, rows.size)
+            count, held = divmod(filled, rows.size)
+            for kind, write in rows.runs_in(table[:count]) if count else ():
+                self._is_waiting = False
+                with self._gate.alone():
+                    if kind not in SIGNALS:
+                        inflow.store(write)
+                        continue
+                    reply = self._obey(kind, write.taken(rows.width)[0], inflow)
+                self._channel.send(reply)
+                if kind == CLOSE:
+                    return
+            space[:held] = space[filled - held : filled]
+            # A batch that is not full has emptied the socket, but may have begun to long ago.
+            self.progress += 1 / (_BACKLOG_BATCHES if count == rows.most else 2)
 
-    def _close(self) -> None:
-        self._truncate(True)
-        self._rows = None
-        self._hub.leave(self)
+    def _read(self, space: memoryview, filled: int, size: int) -> int:
+        """Reads on until the space is full, a signal has come, or some time has passed."""
+        self._is_waiting = True
+        if not self._channel.wait(
+            wire.STALL_SECONDS if filled and self._channel.is_remote else math.inf
+        ):
+            raise wire.stalled()
+        self._is_waiting, end = False, time.monotonic() + _LINGER
+        while True:
+            count = 0
+            with contextlib.suppress(ConnectionError):
+                count = self._channel.socket.recv_into(space[filled:])
+            if not count and filled < size:
+                raise EOFError
+            filled += count
+            has_signal = not filled % size and bytes(space[filled - KIND_BYTES : filled]) in SIGNALS
+            if not count or has_signal or filled == len(space):
+                return filled
+            if count < _FEW_BYTES:
+                time.sleep(_NAP)
+            if (left := end - time.monotonic()) <= 0 or not self._channel.wait(left):
+                return filled
 
-    _METHODS: ClassVar[dict[str, Callable[..., Json | None]]] = {
-        "prepare": _prepare,
-        "begin": _begin,
-        "room": _room,
-        "truncate": _truncate,
-        "close": _close,
-    }
-
-    # Steps
-
-    def _store(self, write: Write, width: int) -> None:
-        memory = self._memory
-        if self._own:
-            if getattr(memory._state.view, "stack", None):
-                self._follow_stacks(write)
-            return self._write(write, self._own)
-        stage = memory._state.stage
-        length = write.steps if stage.streams == 1 else max(stage.config.slots // _RUNS_PER_LAP, 1)
-        for lane, steps in lanes_of(write, width):
-            for run in self._lanes[lane].take(steps, length):
-                self._hand_over(run)
-            self._lanes[lane].check_length(memory.capacity)
-
-    def _follow_stacks(self, write: Write) -> None:
-        state = self._memory._state
-        if not all(map(state.stage.tally.is_open, np.array(self._own)[self._is_open])):
-            raise RuntimeError(
-                "The memory has ended this writer's episode, so it could not give back the next "
-                "stacks of frames. Start a new episode with a new writer."
-            )
-        ends = ends_of(write, leaf_numbers(state.config.schema))
-        self._is_open = over_time(self._is_open, ~ends, write.taken(len(self._own)))[-1, :, 0]
-
-    def _hand_over(self, run: Run) -> None:
-        """Writes whole episodes to a shared stream, joined to none before or after."""
-        if not run:
-            return
-        stream, stage = self._hub.next_stream(sum(x.steps for x in run)), self._memory._state.stage
-        if stage.is_episodic and stage.tally.is_open(stream):
-            self._end_episodes([stream])
-        for write in run:
-            self._write(write, range(stream, stream + 1))
-        if stage.is_episodic and stage.tally.is_open(stream):
-            self._end_episodes([stream])
-
-    def _write(self, write: Write, streams: range) -> None:
-        state, grows = self._memory._state, self._memory.capacity is None
-        state.stage.has_writers = True
-        if len(streams) < state.stage.streams:
-            write = write._replace(only=streams)
-        # Copying a full message into a longer write would cost more than a call of its own.
-        if is_full := self._rows is not None and write.steps == self._rows.most:
-            state.stage.run()
-        count = state.write(write, None, None, timed=False, grows=grows)
-        if is_full:
-            state.stage.run()
-        self._gate.count(added=count)
-        state.review(count)
-
-    def _end_episodes(self, streams: Any) -> None:
-        mask = np.zeros(self._memory.streams, bool)
-        mask.flat[streams] = True
-        self._memory._state.end_episodes(mask)
+    def _obey(self, signal: bytes, mask: np.ndarray, inflow: Inflow) -> Json:
+        if signal == ROOM:  # Each writer gets a share of what the rate limit allows.
+            self._is_waiting = True
+            items = self._gate.room(_LONGEST_WAIT, self._memory._is_empty)
+            return {"items": math.ceil(min(items / len(self._hub.sessions), _MOST_ROOM))}
+        inflow.truncate(mask)
+        if signal != TRUNCATE:
+            self._inflow = None
+            self._hub.leave(self)
+        return {}
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -221,7 +178,7 @@ def _checked_shape(shape: Any) -> Shape:
     return tuple(checks.whole_number("num_envs", n, most=2**16) for n in shape)
 
 
-def _rebuilt(described: Any) -> Any:
+def _rebuilt(described: Any, shape: Shape) -> Any:
     for name, node in structure.nodes(described):
         if structure.needs_code(node):
             raise TypeError(
@@ -230,4 +187,5 @@ def _rebuilt(described: Any) -> Any:
             )
         for length in node.get("shape", ()):
             checks.whole_number(f"Each axis of {name}", length, least=0)
-    return structure.rebuild(described)
+    Rows(Schema.of(fields := structure.rebuild(described)), shape)  # It refuses what is too large.
+    return fields

@@ -1,5 +1,6 @@
 """`Writer` and `connect`: what an actor holds. Nothing here opens a device."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -13,11 +14,11 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
-from jreplay._base.schema import FLAG, Field, Schema, Shape, check_nesting
+from jreplay._base.schema import FLAG, Field, Schema, Shape, check_nesting, fields_of
 from jreplay._memory import recording
 from jreplay._memory.actors.channel import Json, check_key
-from jreplay._memory.actors.link import Address, Link
-from jreplay._memory.actors.rows import PLAIN, PRIORITIZED, Rows
+from jreplay._memory.actors.link import GONE, Address, Link
+from jreplay._memory.actors.rows import TRUNCATE, Rows
 from jreplay._memory.actors.tickets import Ticket
 from jreplay._memory.gate import check_timeout
 from jreplay._memory.inputs import check_untraced, example_from
@@ -31,9 +32,9 @@ _WRITERS: weakref.WeakSet["Writer"] = weakref.WeakSet()
 class Writer:
     """Adds one actor's steps to a `Memory`. `Memory.writer` and `connect` make one.
 
-    Pass it to a thread, or to a process by a fork or a pickle: each copy is a writer of its own.
-    Steps are checked at once and sent within moments. `close`, or leaving a `with writer:` block,
-    waits until they are stored. Once the memory has closed or died, calls raise `ClosedError`.
+    Pass it to one thread, or to a process by a fork or a pickle. A step is checked and sent before
+    its call returns, and stored moments later. `close`, or leaving a `with writer:` block, waits
+    for that. Once the memory has closed or died, calls raise `ClosedError`.
 
     Examples:
         >>> import threading
@@ -55,17 +56,20 @@ class Writer:
         return dict(self._state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._state, self._is_closed = state, False
-        self._start_anew()
-        _WRITERS.add(self)
+        self._start(state)
+        # From now on the memory sees it if this process dies. The first call tells of any fault.
+        with contextlib.suppress(OSError, ValueError):
+            self._linked()
 
-    def _start_anew(self) -> None:
-        self._lock = threading.RLock()
+    def _start(self, state: dict[str, Any], *, is_closed: bool = False) -> None:
+        self._state, self._is_closed, self._lock = state, is_closed, threading.RLock()
         self._ticket: Ticket | None = None
         """Only the original has one."""
         self._link: Link | None = None
         self._owner: Any = None
-        """Who wrote last: the writer itself, or a recorder's `Lanes`. `_rows` has their shape."""
+        """Whose rows the link takes: those of the writer itself, or of a recorder's `Lanes`."""
+        self._has_connected = False
+        _WRITERS.add(self)
 
     def add(
         self, item: PyTree, *, priority: ArrayLike | None = None, timeout: float | None = None
@@ -75,9 +79,10 @@ class Writer:
         After `timeout` seconds it raises `TimeoutError`, and has taken nothing.
         """
         with self._lock:
-            is_usual = self._owner is self and priority is None and timeout is None
-            if is_usual and self._link and (row := self._rows.of_item(item)):
-                return self._link.put(PLAIN, [row], 1, None)
+            if self._owner is self and priority is None and timeout is None:
+                link: Any = self._link
+                if row := link.rows.of_item(item):
+                    return link.put(row, 1, None)
             self._write(self, (), item, None, priority, timeout, timed=False)
 
     def extend(
@@ -90,7 +95,8 @@ class Writer:
     def truncate(self) -> None:
         """Ends the open episode, and returns once it is stored."""
         with self._lock:
-            self._linked().ask("truncate", mask=True)
+            if (link := self._linked()).rows:
+                link.tell(TRUNCATE)
 
     def record(
         self,
@@ -108,48 +114,54 @@ class Writer:
 
     def close(self) -> None:
         """Returns once all that the writer took is stored, with an open episode truncated."""
-        was_closed, self._is_closed = self._is_closed, True
-        if self._link is None and not was_closed and not self._ticket:
-            try:  # The memory waits to hear of every copy.
-                self._connect()
-            except ClosedError:
-                return
-        link, self._link = self._link, None
-        if link is not None and not link.has_raised:
-            try:
-                link.close()
-            except ClosedError:
-                if self._owner is not None:
-                    raise
+        if link := self._link:
+            link.is_closing = True  # This ends another thread's wait.
+        with self._lock:
+            if not self._is_closed and not self._ticket:
+                with contextlib.suppress(ClosedError):  # The memory waits to hear of a forked copy.
+                    self._linked()
+            self._is_closed = True
+            self._hang_up()
 
     def __enter__(self) -> Self:
         self._check_open()
+        if not self._ticket:
+            with self._lock, contextlib.suppress(ClosedError):
+                self._linked()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: Any, *_: object) -> None:
+        try:
+            self.close()
+        except ClosedError:
+            if kind is None:  # It must not hide the actor's own error.
+                raise
 
     def __repr__(self) -> str:
         return "Writer(closed)" if self._is_closed else f"Writer(stream={self._state['stream']})"
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise ClosedError("The writer is closed. Get another from memory.writer or connect.")
+            raise ClosedError("The writer is closed. Give each thread or task a memory.writer().")
 
     def _linked(self) -> Link:
         self._check_open()
-        return self._link or self._connect()
-
-    def _connect(self) -> Link:
-        greeting = dict(self._state)
-        try:
-            self._link = Link(greeting.pop("address"), greeting.pop("key"), greeting)
-        except (FileNotFoundError, ConnectionError) as error:
-            raise ClosedError(
-                "The memory is closed, or its process or its server has gone. A writer on another "
-                "machine must come from jreplay.connect."
-            ) from error
+        if self._link is None:
+            self._link = self._dial(None if self._has_connected else self._state["ticket"])
+            self._link.is_in_learner, self._has_connected = self._ticket is not None, True
         return self._link
+
+    def _dial(self, ticket: int | None) -> Link:
+        address, key, stream = (self._state[name] for name in ("address", "key", "stream"))
+        try:
+            return Link(address, key, {"stream": stream, "ticket": ticket})
+        except (FileNotFoundError, ConnectionError) as error:
+            raise ClosedError(f"{GONE} On another machine, get a writer from connect.") from error
+
+    def _hang_up(self) -> None:
+        link, self._link, self._owner = self._link, None, None
+        if link:
+            link.close()
 
     def _write(
         self,
@@ -165,14 +177,35 @@ class Writer:
         check_untraced(items, priority)
         if timeout is not None:
             check_timeout(timeout, has_limit=True)
-        link = self._linked()
         if self._owner is not owner:
-            self._owner = None
-            self._rows = Rows(_agreed_schema(link, shape, items, timed), shape)
-            self._owner, link.most = owner, self._rows.most
-        if rows := self._rows.of_items(items, mask, priority, timed=timed):
-            kind = PLAIN if priority is None else PRIORITIZED
-            link.put(kind, rows, len(rows) * self._rows.width, timeout)
+            self._begin(shape, items, priority, timed)
+            self._owner = owner
+        link: Any = self._link
+        if rows := link.rows.of_items(items, mask, priority, timed=timed):
+            link.put(rows, len(rows) // link.rows.size * link.rows.width, timeout)
+
+    def _begin(self, shape: Shape, items: PyTree, priority: Any, timed: bool) -> None:
+        """Agrees on the rows. A memory that has no example takes it from these items."""
+        if (link := self._linked()).rows:
+            self._hang_up()
+            link = self._linked()
+        check_nesting("item", items)
+        try:
+            if (stored := link.ask("begin", shape=shape)["item"]) is None:
+                example = example_from(items, shape, timed)
+                # What is refused must not become the example.
+                Rows(Schema.of(fields_of(example)), shape).of_items(
+                    items, None, priority, timed=timed
+                )
+                fields = jax.tree.map(lambda leaf: Field(leaf.shape, leaf.dtype), example)
+                described = structure.describe(fields, with_code=False)
+                stored = link.ask("begin", shape=shape, example=described)["item"]
+            link.rows = Rows(Schema.of(structure.rebuild(_with_own_classes(stored, items))), shape)
+        except BaseException:  # The session may expect rows by now, so a new one takes its place.
+            self._hang_up()
+            with contextlib.suppress(ClosedError):
+                self._linked()
+            raise
 
 
 class Lanes:
@@ -184,9 +217,12 @@ class Lanes:
         self._writer, self._may_begin, self._is_exact = writer, False, False
 
     def prepare(self, fields: Step, streams: Shape, pad: str | None) -> Form:
+        described = structure.describe(fields, with_code=False)
         with self._writer._lock:
-            described = structure.describe(fields, with_code=False)
-            reply = self._writer._linked().ask("prepare", fields=described, shape=streams, pad=pad)
+            self._writer._linked()
+            # The writer's own link may have gone over to rows.
+            with contextlib.closing(self._writer._dial(None)) as link:
+                reply = link.ask("prepare", fields=described, shape=streams, pad=pad)
         form = Form(structure.rebuild(reply["fields"]), reply["stack"], reply["pad"])
         self._frames = (
             recording.single_frames(form.fields, form.stack) if form.stack else form.fields
@@ -200,14 +236,14 @@ class Lanes:
     def add(self, leaves: list[np.ndarray], extras: PyTree, mask: np.ndarray | None) -> None:
         writer = self._writer
         with writer._lock:
-            link, is_ours = writer._linked(), writer._owner is self
-            if is_ours and self._is_exact and extras is None:
-                rows = writer._rows
-                link.put(PLAIN, [rows.of_leaves(leaves, mask)], rows.width, None)
-            elif is_ours or self._may_begin:
+            link: Any = writer._linked()
+            if writer._owner is self and self._is_exact and extras is None:
+                link.put(link.rows.of_leaves(leaves, mask), link.rows.width, None)
+            elif writer._owner is self or self._may_begin:
                 step = recording.step_of(self._frames, self._shape, leaves, extras)
                 writer._write(self, self._shape, step, mask, None, None, timed=False)
-                self._is_exact = writer._rows.schema == Schema.of(self._frames)
+                link = writer._link
+                self._is_exact = link.rows.schema == Schema.of(self._frames)
             else:
                 raise RuntimeError(
                     "This writer has taken other steps during this episode. Give each environment "
@@ -220,14 +256,14 @@ class Lanes:
         with writer._lock:
             if writer._owner is self and (link := writer._link) and not link.has_raised:
                 try:
-                    link.ask("truncate", mask=mask.ravel().tolist())
+                    link.tell(TRUNCATE, mask)
                 except ClosedError:  # The environment may outlive the memory. The writer will tell.
                     link.has_raised = False
 
 
 def new_writer(address: Address, key: bytes, stream: int | None, ticket: Ticket | None) -> Writer:
     writer, number = object.__new__(Writer), ticket and ticket.number
-    writer.__setstate__({"address": address, "key": key, "stream": stream, "ticket": number})
+    writer._start({"address": address, "key": key, "stream": stream, "ticket": number})
     writer._ticket = ticket
     return writer
 
@@ -270,17 +306,6 @@ def _check_address(address: Any) -> tuple[str, int]:
     raise ValueError(f'address must be (host, port) or "host:port", got {address!r}.')
 
 
-def _agreed_schema(link: Link, shape: Shape, items: PyTree, timed: bool) -> Schema:
-    """Begins to write. A memory that has no example takes it from these items."""
-    check_nesting("item", items)
-    if (stored := link.ask("begin", shape=shape)["item"]) is None:
-        example = example_from(items, shape, timed)
-        fields = jax.tree.map(lambda leaf: Field(leaf.shape, leaf.dtype), example)
-        described = structure.describe(fields, with_code=False)
-        stored = link.ask("begin", shape=shape, example=described)["item"]
-    return Schema.of(structure.rebuild(_with_own_classes(stored, items)))
-
-
 def _with_own_classes(stored: Json, items: PyTree) -> Json:
     """No code comes over the channel, so the user's own classes are those of the first item."""
     own = dict(structure.nodes(structure.describe(jax.tree.map(lambda _: FLAG, items), True)))
@@ -293,8 +318,8 @@ def _with_own_classes(stored: Json, items: PyTree) -> Json:
 
 
 def _start_all_anew() -> None:
-    for writer in _WRITERS:
-        writer._start_anew()
+    for writer in list(_WRITERS):
+        writer._start(writer._state, is_closed=writer._is_closed)
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
