@@ -10,6 +10,7 @@ import numpy as np
 from jreplay._base.schema import Shape
 
 _ALIGNMENT, _LARGE = 64, 2**16
+_flatten = jax.tree_util.default_registry.flatten
 
 
 class MayFailError(Exception):
@@ -47,7 +48,7 @@ def read(function: Callable[..., Any], *args: Any, **options: Any) -> Call:
 
 
 def _call(function: Callable[..., Any], changes: bool, args: Any, options: dict[str, Any]) -> Call:
-    leaves, structure = jax.tree_util.tree_flatten(args)
+    leaves, structure = _flatten(args)
     kinds, unsure = [], []
     for leaf in leaves:
         if type(leaf) is np.ndarray:

@@ -376,7 +376,8 @@ class Memory:
         check_untraced(items, mask, priority)
         gate, options = self._gate, self._options
         with gate.lock:
-            gate.wait("add", timeout, self._is_empty)
+            if gate.limit or gate.is_closed or timeout is not None:
+                gate.wait("add", timeout, self._is_empty)
             if gate.writers:
                 gate.writers.check_free(mask, timed=timed)
             state = self._state or options.new_state(example_from(items, options.streams, timed))

@@ -10,7 +10,6 @@ change. Everything else needs signal handlers to be `Deferred`.
 
 import collections
 import contextlib
-import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from jreplay._base.signals import Deferred
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, config_of, state_of, static_view
 from jreplay._memory import ending, tally, writes
-from jreplay._memory.calls import Call, MayFailError, change, read
+from jreplay._memory.calls import Call, MayFailError, Verb, change, read
 from jreplay._memory.inputs import to_host
 from jreplay._memory.joins import Joins
 from jreplay._memory.program import MOST_PROGRAMS, Plan, Program, program_for
@@ -46,12 +45,13 @@ class Stage:
     def __init__(self, buffer: Buffer) -> None:
         self.adopt(buffer)
         self.streams = math.prod(buffer.streams)
-        self._most_steps = functools.cache(functools.partial(writes.most_steps, self.config.schema))
+        self._most_steps = writes.most_steps(self.config.schema, self.streams)
         self.is_episodic = isinstance(static_view(buffer), EpisodeView)
         self._numbers = writes.leaf_numbers(self.config.schema)
         self.checks_joins = getattr(static_view(buffer), "check_joins", False)
         self._calls: list[Write | Call] = []
         self._appended = self._counted = self._breaks = 0
+        self._one_step: Verb | None = None
         self.has_writers = False
         """Their writes come at any moment and in any length, and each mix would be compiled."""
         self._load = 0.0
@@ -133,11 +133,16 @@ class Stage:
 
     def most_steps(self, write: Write) -> int:
         """Returns the longest write to the same streams that may be staged."""
-        return self._most_steps(write.width(self.streams))
+        only = write.only
+        return (
+            self._most_steps if only is None else writes.most_steps(self.config.schema, len(only))
+        )
 
     def append(self, call: Write | Call) -> None:
         """Accepts a call, which must fail for no reason but room."""
-        load = call.steps / self.most_steps(call) if type(call) is Write else 0
+        load = 0.0
+        if type(call) is Write:
+            load = call.steps / (self.most_steps(call) if call.only else self._most_steps)
         if self._appended >= _MOST_CALLS or self._load + load > 1:
             with Deferred():
                 self.run()
@@ -201,7 +206,7 @@ class Stage:
         """Returns the staged calls that could share a program."""
         self._count()
         merged = writes.merged(self._calls, self.streams)
-        calls = [x.as_call(self.streams) if isinstance(x, Write) else x for x in merged]
+        calls = [self._as_call(x) if isinstance(x, Write) else x for x in merged]
         if self.has_writers:
             functions = (call.verb.function for call in calls)
             irregular = max(
@@ -210,6 +215,13 @@ class Stage:
             self._run_first(irregular, calls)
             del calls[:irregular]
         return calls
+
+    def _as_call(self, write: Write) -> Call:
+        """All plain writes of one step have one verb, which takes a while to work out."""
+        if write.steps > 1 or write.only or write.mask is not None or write.priority is not None:
+            return write.as_call(self.streams)
+        self._one_step = self._one_step or write.as_call(self.streams).verb
+        return Call(self._one_step, write.leaves, [])
 
     def _run_first(self, number: int, waiting: list[Call]) -> None:
         for done in range(number):

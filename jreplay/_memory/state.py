@@ -94,10 +94,12 @@ class State:
                 self._sweep(if_due=True)
                 joins = stage.joins.within(write.only) if stage.checks_joins else None
                 self._append(self.codec.encode(write, stage.streams, joins))
+        elif write.steps == 1:
+            stage.append(write)
         elif write.steps:
             self._append(write)
         if write.mask is None:
-            return write.steps * write.width(stage.streams)
+            return write.steps * (len(write.only) if write.only else stage.streams)
         return int(np.count_nonzero(write.mask))
 
     def _checked(self, items: PyTree, mask: Any, priority: Any, timed: bool) -> tuple[Write, Any]:

@@ -18,6 +18,7 @@ from jreplay._memory.inputs import to_host
 
 MOST_BYTES = 2**23
 """The most that one write brings from the host. A longer `extend` goes in several."""
+_FEW_BYTES = 1024
 
 
 class Write(NamedTuple):
@@ -37,13 +38,9 @@ class Write(NamedTuple):
         priority = None if priority is None else priority.ravel()
         return cls(steps, list(map(flat, leaves)), mask, priority)
 
-    def width(self, streams: int) -> int:
-        """Returns how many of so many streams it is for."""
-        return streams if self.only is None else len(self.only)
-
     def taken(self, streams: int) -> np.ndarray:
-        """Returns the mask as `[T, width]`."""
-        shape = self.steps, self.width(streams)
+        """Returns the mask as `[T, streams]`, or for `only` its own streams."""
+        shape = self.steps, len(self.only) if self.only else streams
         return np.ones(shape, bool) if self.mask is None else self.mask.reshape(shape)
 
     def part(self, start: int, length: int) -> "Write":
@@ -55,13 +52,13 @@ class Write(NamedTuple):
 
     def as_call(self, streams: int) -> Call:
         """Masked steps fill the write up to a power of 4."""
-        length, columns = 1, self[1:4]
-        if self.steps > 1:
-            length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
-            columns = self.leaves, self.taken(streams).ravel(), self.priority
+        only = () if self.only is None else (np.array(self.only, np.int32),)
+        if self.steps == 1:
+            return change(write_flat, self.leaves, self.mask, self.priority, *only, steps=1)
+        length = 4 ** math.ceil((self.steps - 1).bit_length() / 2)
+        columns = self.leaves, self.taken(streams).ravel(), self.priority
         if length > self.steps:
             columns = jax.tree.map(lambda x: padded(x, len(x) // self.steps * length), columns)
-        only = () if self.only is None else (np.array(self.only, np.int32),)
         return change(write_flat, *columns, *only, steps=length)
 
 
@@ -81,7 +78,7 @@ class Intake:
                 return None
         except (ValueError, TypeError, AttributeError):
             return None
-        return Write(1, list(map(np.ndarray.flatten, leaves)))
+        return Write(1, list(map(np.ndarray.copy, map(np.ndarray.ravel, leaves))))
 
 
 def ends_of(write: Write, numbers: Step) -> np.ndarray:
@@ -112,37 +109,46 @@ def merged(staged: list[Write | Call], streams: int) -> list[Write | Call]:
 
     Writes to other streams may lie between those of a run.
     """
+    if len(staged) == 2 and type(staged[0]) is not Write:  # A loop's update and add, quickly.
+        return staged
     runs: list[list[Any]] = []
+    run: list[Any] = []
+    earlier = None
     for call in staged:
-        place = len(runs) - 1
-        while place >= 0 and _are_apart(runs[place][0], call):
-            place -= 1
-        if place >= 0 and _are_alike(runs[place][0], call):
-            runs[place].append(call)
-        else:
-            runs.append([call])
-    return [run[0] if len(run) == 1 else joined(run, streams) for run in runs]
+        kind = (call.priority is None, call.only) if type(call) is Write else None
+        if kind is None or kind != earlier:
+            if not (kind and kind[1] and (run := _earlier_run(*kind, runs))):
+                runs.append(run := [])
+            earlier = kind
+        run.append(call)
+    return [run[0] if len(run) == 1 else _joined(run, streams) for run in runs]
 
 
-def _are_apart(a: Any, b: Any) -> bool:
-    if type(a) is not Write or type(b) is not Write or not a.only or not b.only:
-        return False
-    return a.only.stop <= b.only.start or b.only.stop <= a.only.start
+def _earlier_run(is_plain: bool, own: Any, runs: list[list[Any]]) -> list[Any]:
+    """Returns a run that such a write to some streams can join, or an empty list."""
+    for run in reversed(runs):
+        if type(first := run[0]) is not Write or not first.only:
+            break
+        if first.only == own and (first.priority is None) == is_plain:
+            return run
+        if first.only.start < own.stop and own.start < first.only.stop:
+            break
+    return []
 
 
-def _are_alike(a: Any, b: Any) -> bool:
-    if type(a) is not Write or type(b) is not Write:
-        return False
-    return a.only == b.only and (a.priority is None) == (b.priority is None)
+def _concatenated(parts: tuple[np.ndarray, ...]) -> np.ndarray:
+    if parts[0].nbytes > _FEW_BYTES:
+        return np.concatenate(parts)
+    # For many small arrays, this is several times as fast.
+    return np.frombuffer(b"".join(map(np.ndarray.tobytes, parts)), parts[0].dtype)
 
 
-def joined(run: list[Write], streams: int) -> Write:
-    """Returns one write with the steps of several that are alike."""
+def _joined(run: list[Write], streams: int) -> Write:
     steps, leaves, masks, priorities, only = zip(*run, strict=True)
     is_masked = any(mask is not None for mask in masks)
     return Write(
         sum(steps),
-        list(map(np.concatenate, zip(*leaves, strict=True))),
+        list(map(_concatenated, zip(*leaves, strict=True))),
         np.concatenate([write.taken(streams) for write in run], axis=None) if is_masked else None,
         None if priorities[0] is None else np.concatenate(priorities),
         only[0],
