@@ -80,7 +80,7 @@ def _register_with_jax(cls: Any) -> None:
 
 def _register_as_released(cls: Any, statics: list[str], count: int) -> None:
     """Registers a dataclass with so many static values. The last is a tuple of all the rest."""
-    first, rest, init = statics[: count - 1], statics[count - 1 :], cls.__init__
+    rest, init = statics[count - 1 :], cls.__init__
 
     @functools.wraps(init)
     def init_from_jax(node: Any, *args: Any, _rest: Any = (), **given: Any) -> None:
@@ -88,12 +88,13 @@ def _register_as_released(cls: Any, statics: list[str], count: int) -> None:
         init(node, *args, **given, **dict(zip(rest, values, strict=False)))
 
     cls.__init__, cls._rest = init_from_jax, property(operator.attrgetter(*rest))
-    # JAX accepts only the names of fields, so `_rest` is one for a moment.
+    # JAX registers just the fields of a dataclass, so `_rest` stands in for those for a moment.
     fields = cls.__dataclass_fields__
-    fields["_rest"] = copy.copy(fields[rest[0]])
-    fields["_rest"].name = "_rest"
-    jax.tree_util.register_dataclass(cls, list(cls._array_fields), [*first, "_rest"], rest)
-    del fields["_rest"]
+    stand_in = copy.copy(fields[rest[0]])
+    stand_in.name = "_rest"
+    cls.__dataclass_fields__ = {x: fields[x] for x in fields if x not in rest} | {"_rest": stand_in}
+    jax.tree_util.register_dataclass(cls)
+    cls.__dataclass_fields__ = fields
 
 
 def to_state_dict(node: Any) -> dict[str, Any]:

@@ -572,6 +572,7 @@ class Memory:
         """Empties the memory, as `jreplay.clear` does."""
         check_untraced()
         with self._gate.alone():
+            self._gate.settle()
             if self._state is not None:
                 self._state.clear()
             self._gate.restart(0)
@@ -601,6 +602,7 @@ class Memory:
         """Ends open episodes, as `jreplay.truncate` does."""
         check_untraced(mask)
         with self._gate.alone():
+            self._gate.settle()
             flags = check_mask(mask, LeadingAxes(self.streams, timed=False), read_on_host)
             flags = np.ones(self.streams, bool) if flags is None else flags
             if self._state is not None:

@@ -296,6 +296,9 @@ def test_saves_and_copies_have_all_that_was_sent(new_memory, tmp_path):
         twin = copy.copy(memory)
         writer.add(3)
         assert memory.contents().tolist() == [0, 1, 2, 3]
+        writer.add(4)
+        memory.clear()
+    assert len(memory) == 0
     assert (len(twin), len(jreplay.Memory.load(tmp_path))) == (3, 2)
 
 
@@ -334,3 +337,12 @@ def test_a_long_temporary_folder_is_no_obstacle(new_memory, tmp_path, monkeypatc
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     act((memory := new_memory()).writer(), 0, 3)
     assert counts_in(memory) == {0: 3}
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_long_backlog_is_sent_despite_a_timeout_and_is_in_the_contents(new_memory, is_remote):
+    memory = new_memory(2**19, view=jreplay.Items())
+    address = memory.serve("127.0.0.1", 0, key="secret").address
+    with jreplay.connect(address, key="secret") if is_remote else memory.writer() as writer:
+        writer.extend(np.arange(400_000), timeout=0)
+        np.testing.assert_array_equal(memory.contents(), np.arange(400_000))

@@ -96,8 +96,9 @@ class Hub:
 
     def settle(self) -> None:
         """Waits until what the writers have sent so far is stored."""
-        for session, goal in [(x, x.progress + 1) for x in self.sessions.copy()]:
-            while session in self.sessions and not session.is_idle() and session.progress < goal:
+        now = time.monotonic()
+        for session, stored in [(x, x.stored_bytes) for x in self.sessions.copy()]:
+            while session in self.sessions and not session.has_caught_up(now, stored):
                 self.gate.pause(0.002)
 
     def describe(self) -> str:

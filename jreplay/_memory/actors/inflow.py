@@ -42,7 +42,7 @@ class Inflow:
 
     def _end_episodes(self, streams: Any) -> None:
         mask = np.zeros(self._memory.streams, bool)
-        mask.flat[streams] = True
+        mask.flat[list(streams)] = True
         if mask.any():
             self._memory._state.end_episodes(mask)
 

@@ -76,16 +76,19 @@ class Link:
         now = time.monotonic()
         end = math.inf if timeout is None else now + max(timeout, _ANSWER_SECONDS)
         is_ready = self._credit > 0 and self._unsent is None and now < self._next_look
-        if is_ready or self._get_ready(end):
-            self._credit -= items
-            sent: list[int] = []
+        is_ready = is_ready or self._get_ready(end)
+        # Rows that have begun must go on, so a timeout is for the wait until there is ample room.
+        if not is_ready or (timeout is not None and not self._wait(end, to_send=True)):
+            raise TimeoutError(f"add waited {timeout:g} s for the learner.")
+        sent: list[int] = []
+        try:
             self._unsent = rows, sent
-            if (
-                self._flush(end) or sent
-            ):  # What has begun must go on, at the latest in the next call.
-                return
-            self._credit, self._unsent = self._credit + items, None
-        raise TimeoutError(f"add waited {timeout:g} s for the learner.")
+            self._flush(math.inf)
+        finally:
+            if sent:
+                self._credit -= items
+            else:
+                self._unsent = None
 
     def _get_ready(self, end: float) -> bool:
         self._check()

@@ -23,27 +23,32 @@ from jreplay._memory.limiter import ClosedError
 from jreplay._memory.recording import Streams
 from jreplay._saving import structure
 
-_LONGEST_WAIT, _MOST_ROOM, _BACKLOG_BATCHES = 0.25, 4096, 64
+_LONGEST_WAIT, _MOST_ROOM = 0.25, 4096
+_LONGEST_PAUSE, _MOST_ON_THE_WAY = 0.5, 2**24
+"""The latter is more bytes than the buffers at both ends of a socket hold by default."""
 _LINGER, _NAP, _FEW_BYTES = 0.01, 0.0005, 2**16
 """Rows are gathered for so long, and after a short read for a moment without the GIL."""
 
 
 class Session:
-    """One connection, from its greeting to its end.
-
-    Attributes:
-        progress: Grows by 1 in the time that it takes to store all that the socket holds.
-    """
+    """One connection, from its greeting to its end."""
 
     def __init__(self, hub: Any, channel: Channel) -> None:
         self._hub, self._memory, self._gate, self._channel = hub, hub.memory, hub.gate, channel
         self._stream: int | None = None
         self._inflow: Inflow | None = None
-        self._is_waiting, self.progress = True, 0.0
+        self._is_waiting, self.stored_bytes = True, 0
+        self._last_full = self._read_until = self._stored_until = -math.inf
+        """When a batch last filled, and up to when all that had arrived is read and stored."""
 
-    def is_idle(self) -> bool:
-        """Whether all that the writer has sent is stored. It stops waiting before it reads."""
-        return not self._channel.wait(0) and self._is_waiting
+    def has_caught_up(self, moment: float, stored_bytes: int) -> bool:
+        """Whether all is stored that had been sent at a moment, when so many bytes were."""
+        if self.stored_bytes > stored_bytes + _MOST_ON_THE_WAY:
+            return True
+        if self._channel.is_remote:  # TCP pauses now and then, while the sender still has more.
+            moment = max(moment, self._last_full) + _LONGEST_PAUSE
+        is_idle = not self._channel.wait(0) and self._is_waiting  # It stops waiting, then reads.
+        return (time.monotonic() if is_idle else self._stored_until) >= moment
 
     def run(self, greeting: Json) -> None:
         try:
@@ -133,8 +138,10 @@ class Session:
                 if kind == CLOSE:
                     return
             space[:held] = space[filled - held : filled]
-            # A batch that is not full has emptied the socket, but may have begun to long ago.
-            self.progress += 1 / (_BACKLOG_BATCHES if count == rows.most else 2)
+            self._stored_until, self.stored_bytes = (
+                self._read_until,
+                self.stored_bytes + filled - held,
+            )
 
     def _read(self, space: memoryview, filled: int, size: int) -> int:
         """Reads on until the space is full, a signal has come, or some time has passed."""
@@ -145,12 +152,16 @@ class Session:
             raise wire.stalled()
         self._is_waiting, end = False, time.monotonic() + _LINGER
         while True:
-            count = 0
+            count, start = 0, time.monotonic()
             with contextlib.suppress(ConnectionError):
                 count = self._channel.socket.recv_into(space[filled:])
             if not count and filled < size:
                 raise EOFError
             filled += count
+            if filled < len(space):  # So the socket had no more.
+                self._read_until = start
+            else:
+                self._last_full = start
             has_signal = not filled % size and bytes(space[filled - KIND_BYTES : filled]) in SIGNALS
             if not count or has_signal or filled == len(space):
                 return filled

@@ -76,7 +76,8 @@ class Writer:
     ) -> None:
         """Takes one item, without a stream axis. It waits while the learner is behind.
 
-        After `timeout` seconds it raises `TimeoutError`, and has taken nothing.
+        If it cannot begin to send within `timeout` seconds, it raises `TimeoutError`, and has taken
+        nothing. A writer's first step also waits, however long, to agree on the shapes.
         """
         with self._lock:
             if self._owner is self and priority is None and timeout is None:
@@ -88,7 +89,7 @@ class Writer:
     def extend(
         self, items: PyTree, *, priority: ArrayLike | None = None, timeout: float | None = None
     ) -> None:
-        """Takes leaves `[T, ...]`, as T calls of `add` would."""
+        """Takes leaves `[T, ...]`, as T calls of `add` would, but waits for the rate limit once."""
         with self._lock:
             self._write(self, (), items, None, priority, timeout, timed=True)
 
