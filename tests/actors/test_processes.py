@@ -148,7 +148,9 @@ import signal, numpy as np, jreplay
 memory, is_adding = jreplay.Memory(400, example=np.zeros(2**17, np.int32)), False
 
 def interrupt(*_):
+    global is_adding
     if is_adding:
+        is_adding = False
         raise KeyboardInterrupt
 
 signal.signal(signal.SIGALRM, interrupt)
@@ -164,7 +166,7 @@ with memory.writer() as writer:
             is_adding = False
             done.append(n)
         except KeyboardInterrupt:
-            is_adding = False
+            pass
 signal.setitimer(signal.ITIMER_REAL, 0)
 stored = memory.contents()
 first = stored[:, 0]
@@ -199,7 +201,8 @@ def test_the_rate_limit_counts_across_processes(new_memory):
         # Each writer may hold a grant of the room that there was, which is at most two tolerances.
         assert -16 - 8 <= 4 * (len(memory) - 20) - 8 * draws <= 16 + 3 * (32 + 4)
     time.sleep(0.3)
-    assert len(memory) == sum(taken) <= 20 + (8 * 40 + 16) // 4 + 3 * 9
+    wait_until(lambda: len(memory) == sum(taken))
+    assert sum(taken) <= 20 + (8 * 40 + 16) // 4 + 3 * 9
     memory.close()
     finish(*actors)
 

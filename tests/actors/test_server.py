@@ -6,7 +6,6 @@ import pickle
 import socket
 import struct
 import threading
-import time
 from multiprocessing.connection import Client
 
 import numpy as np
@@ -213,7 +212,7 @@ def test_a_closed_server_keeps_what_came_and_frees_its_port(new_memory):
         writer = jreplay.connect(first.address, key=KEY)
         for step in steps_of(8, 4):
             writer.add(step)
-        time.sleep(0.5)
+        memory.contents()  # It waits for what has been sent.
     assert counts_in(memory) == {8: 4} and KEY not in repr((first, writer))
     with pytest.raises(jreplay.ClosedError):
         writer.add(step)

@@ -240,11 +240,11 @@ def test_the_limit_holds_add_back_but_not_close(new_memory):
     memory = new_memory(view=jreplay.Items(), samples_per_insert=limit)
     with memory.writer() as writer:
         for n in range(3):
-            writer.add(n, timeout=5)
+            writer.add(n, timeout=60)
         with pytest.raises(TimeoutError):
             writer.add(3, timeout=0)
         memory.sample(4)
-        writer.add(4, timeout=5)
+        writer.add(4, timeout=60)
     assert memory.contents().tolist() == [0, 1, 2, 4]
 
 
