@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
 
 import jreplay
 from tests.recording.witness import (
@@ -72,3 +73,13 @@ def test_two_environments_take_turns_only_between_episodes():
         first.step(0)
         first.close()
         assert memory.contents().truncated.tolist() == [True] * 4
+
+
+def test_stacks_need_a_reset_after_the_writer_truncates():
+    with jreplay.Memory(1000, view=two_steps(stack=3)) as memory, memory.writer() as writer:
+        env = writer.record(stacked())
+        env.reset()
+        env.step(0)
+        writer.truncate()
+        with pytest.raises(ResetNeeded):
+            env.step(0)
