@@ -18,7 +18,7 @@ from jreplay._base.schema import Field, LeadingAxes, Schema, Shape
 from jreplay._memory.inputs import read_on_host
 from jreplay._memory.limiter import ClosedError
 from jreplay._memory.options import Options
-from jreplay._memory.writes import Intake, Write
+from jreplay._memory.writes import Intake, Write, overlap
 from jreplay._recording.target import Form, Target
 from jreplay._stores.eviction import Overwrite
 from jreplay._views.items import Items
@@ -106,7 +106,7 @@ class Streams:
                 f"stream={first} needs a memory with at least streams={first + count}, but this "
                 f"one has {total}."
             )
-        self._whole, self._own, self._rows = whole, own, slice(first, first + count)
+        self._whole, self._own, self._rows = whole, own, range(first, first + count)
         self._is_shared = whole != own
 
     def claim(self) -> None:
@@ -116,13 +116,13 @@ class Streams:
             if writers := self._memory._gate.writers:
                 writers.check_free(self._spread(np.ones(self._own, bool)).reshape(self._whole))
             for other in self._memory._options.recorders:
-                other.give_way(range(self._rows.start, self._rows.stop))
+                other.give_way(self._rows)
             self._has_claim = True
             self.truncate(np.ones(self._own, bool))  # A checkpoint may hold open episodes.
 
     def give_way(self, streams: range) -> None:
         """Says that another begins to write these streams."""
-        if streams.start < self._rows.stop and self._rows.start < streams.stop:
+        if overlap(streams, self._rows):
             self._has_claim = False
 
     def add(self, leaves: list[np.ndarray], extras: PyTree, mask: np.ndarray | None) -> None:
@@ -167,7 +167,8 @@ class Streams:
     def _spread(self, array: np.ndarray) -> np.ndarray:
         """Returns a flat array for all of the memory's streams, with zeros for those of others."""
         whole = np.zeros((math.prod(self._whole), array.size // math.prod(self._own)), array.dtype)
-        whole[self._rows] = array.reshape(whole[self._rows].shape)
+        own = whole[self._rows.start : self._rows.stop]
+        own[:] = array.reshape(own.shape)
         return whole.ravel()
 
     def _spread_extra(self, value: Any) -> np.ndarray:

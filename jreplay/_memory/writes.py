@@ -98,10 +98,19 @@ def flat(leaf: Any) -> np.ndarray:
 
 
 def most_steps(schema: Schema, streams: int) -> int:
-    """The longest write to so many streams: a power of 4, so that it needs no padding."""
+    """The longest write to so many streams."""
     step_bytes = streams * (schema.nbytes + 5)  # With mask and priority.
-    fitting = max(MOST_BYTES // step_bytes, 1)
-    return 4 ** ((fitting.bit_length() - 1) // 2)
+    return unpadded_length(MOST_BYTES // step_bytes)
+
+
+def unpadded_length(most: int) -> int:
+    """The longest write of up to so many steps, but of at least one, that needs no padding."""
+    return 4 ** ((max(most, 1).bit_length() - 1) // 2)
+
+
+def overlap(a: range, b: range) -> bool:
+    """Whether two runs of streams have any in common."""
+    return a.start < b.stop and b.start < a.stop
 
 
 def merged(staged: list[Write | Call], streams: int) -> list[Write | Call]:
@@ -131,7 +140,7 @@ def _earlier_run(is_plain: bool, own: Any, runs: list[list[Any]]) -> list[Any]:
             break
         if first.only == own and (first.priority is None) == is_plain:
             return run
-        if first.only.start < own.stop and own.start < first.only.stop:
+        if overlap(first.only, own):
             break
     return []
 

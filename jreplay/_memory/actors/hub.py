@@ -19,6 +19,7 @@ from jreplay._memory.actors.session import Session
 from jreplay._memory.actors.tickets import Ticket
 from jreplay._memory.actors.writer import Writer, new_writer
 from jreplay._memory.inputs import read_on_host
+from jreplay._memory.writes import overlap
 from jreplay._views.items import Items
 from jreplay._views.windows import Windows
 
@@ -184,7 +185,7 @@ class Hub:
 def _clash(a: range | None, b: range | None) -> bool:
     if a is None or b is None:
         return a is not b
-    return a.start < b.stop and b.start < a.stop
+    return overlap(a, b)
 
 
 @atexit.register

@@ -19,7 +19,7 @@ from jreplay._core import verbs
 from jreplay._core.config import Config
 from jreplay._memory.calls import aligned
 from jreplay._memory.inputs import read_on_host
-from jreplay._memory.writes import Write
+from jreplay._memory.writes import Write, unpadded_length
 
 PLAIN, PRIORITIZED = b"step", b"prio"
 ROOM, TRUNCATE, CLOSE = SIGNALS = b"room", b"trun", b"clos"
@@ -53,8 +53,7 @@ class Rows:
                 f"One step of this writer has {self.size:,} bytes, and the limit is "
                 f"{MOST_BYTES:,}. Make the items smaller, or call Memory.add."
             )
-        fitting = max(min(_BATCH_BYTES // self.size, _BATCH_ROWS), 1)
-        self.most = 4 ** ((fitting.bit_length() - 1) // 2)
+        self.most = unpadded_length(min(_BATCH_BYTES // self.size, _BATCH_ROWS))
         self._as_buffer = Config(schema, shape, slots=0, when_full="")
         self._packers = [_packer(field, shape) for field in schema.fields]
         self._all, self._no_priority = bytes([1]) * self.width, bytes(4 * self.width)

@@ -138,10 +138,8 @@ class Session:
                 if kind == CLOSE:
                     return
             space[:held] = space[filled - held : filled]
-            self._stored_until, self.stored_bytes = (
-                self._read_until,
-                self.stored_bytes + filled - held,
-            )
+            self._stored_until = self._read_until
+            self.stored_bytes += filled - held
 
     def _read(self, space: memoryview, filled: int, size: int) -> int:
         """Reads on until the space is full, a signal has come, or some time has passed."""
