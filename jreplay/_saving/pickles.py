@@ -18,6 +18,7 @@ import numpy as np
 
 from jreplay._base.pytree import from_state_dict, to_state_dict
 from jreplay._core.buffer import Buffer, config_of, from_state, state_of
+from jreplay._core.shard import Shard
 from jreplay._core.verbs import with_layout
 from jreplay._kernels import Layout
 from jreplay._saving import description
@@ -26,6 +27,8 @@ from jreplay._saving.form import Outline, Source, parts_in, undisturbed
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
 from jreplay._saving.verbs import converted
+from jreplay._stores.columns import Columns
+from jreplay._stores.reel import Reel
 
 _FIRST_PROCESS = os.getpid()
 _PROTOCOL = 2
@@ -86,9 +89,31 @@ def _reduce_buffer(name: str, buffer: Buffer) -> Any:
 def _train_state(buffer: Buffer) -> Json:
     """Returns NumPy leaves by their paths. JAX hangs in a forked child, and these open without."""
     config = config_of(buffer)
-    if os.getpid() == _FIRST_PROCESS:  # This leaves out what was cleared or popped.
-        buffer = jax.tree.map(np.array, converted(buffer, config, lambda arrays: arrays))
-    return {"layout": config.layout.value, "state": to_state_dict(state_of(buffer))}
+    if os.getpid() == _FIRST_PROCESS:
+        shard = jax.tree.map(np.array, state_of(converted(buffer, config, lambda arrays: arrays)))
+    else:
+        shard = _blanked(state_of(buffer))
+    return {"layout": config.layout.value, "state": to_state_dict(shard)}
+
+
+def _blanked(shard: Shard) -> Shard:
+    """Zeroes what was cleared or popped, as the saved form does, but with NumPy alone."""
+    store, ring = shard.store, shard.store.ring
+    count, newest = (
+        (store.stored, store.head)
+        if isinstance(store, Reel)
+        else (ring.held, ring.tail + ring.held - 1)
+    )
+    in_use = (newest[..., None] - np.arange(ring.slots)) % ring.slots < count[..., None]
+    *stacked, stream, slot = np.nonzero(~in_use)
+
+    def blanked(array: np.ndarray) -> np.ndarray:
+        array = array.copy()
+        array[*stacked, stream * ring.slots + slot] = 0
+        return array
+
+    columns = {name: x for name, x in vars(store).items() if isinstance(x, Columns)}
+    return shard.replace(store=store.replace(**jax.tree.map(blanked, columns)))
 
 
 def _reduce_as_it_is(buffer: Buffer) -> Any:

@@ -17,6 +17,7 @@ import pytest
 
 import jreplay
 from jreplay._kernels import platforms
+from jreplay._saving import pickles
 from tests.data.release_3a78382 import recipes
 from tests.helpers.devices import cpus, over
 from tests.helpers.pytrees import assert_same, pointers, types
@@ -277,3 +278,24 @@ def test_numpy_leaves_come_back_writable():
 
 def test_the_arguments_of_uniform_copy_as_plain_values():
     assert json.dumps(dataclasses.asdict(jreplay.Uniform(replace=False))) == '{"replace": false}'
+
+
+@pytest.mark.parametrize("view", [jreplay.Items(), jreplay.Windows(2), jreplay.Transitions()])
+def test_a_forked_child_leaves_out_what_was_cleared_too(view, monkeypatch):
+    gone, kept = (np.frombuffer(text, np.uint8) for text in (b"a private note", b"a public entry"))
+
+    def steps(text, count):
+        texts = np.broadcast_to(text, (count, 2, len(text)))
+        plain = constant_steps(np.ones((count, 2)), count, 2)
+        return plain.replace(obs=texts, next_obs=texts, extras=texts)
+
+    example = jax.tree.map(lambda x: x[0, 0], steps(gone, 1))
+    full = jreplay.extend(jreplay.init(example, 12, streams=2, view=view), steps(gone, 8))
+    buffer = jreplay.extend(jreplay.clear(full), steps(kept, 2))
+    stack = jax.device_get(jax.tree.map(lambda x: jnp.stack([x, x]), buffer))
+    assert any(gone.tobytes() in leaf.tobytes() for leaf in jax.tree.leaves(stack))
+    monkeypatch.setattr(pickles, "_FIRST_PROCESS", None)
+    data = pickle.dumps(stack)
+    assert gone.tobytes() not in data
+    second = jax.tree.map(lambda x: x[1], pickle.loads(data))
+    assert_same(jreplay.contents(second), jreplay.contents(buffer))
