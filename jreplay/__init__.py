@@ -2,6 +2,7 @@
 
 from jreplay._base.records import (
     Batch,
+    Chunk,
     Entries,
     HindsightTransition,
     Sequence,
@@ -13,7 +14,8 @@ from jreplay._core.access import entries, read, rewrite
 from jreplay._core.buffer import Buffer, init
 from jreplay._core.contents import contents
 from jreplay._core.mixing import sample_mixed, update_mixed
-from jreplay._core.resizing import resize
+from jreplay._core.neighbours import newest, shift
+from jreplay._core.resizing import remove, resize
 from jreplay._core.verbs import (
     add,
     clear,
@@ -41,6 +43,7 @@ from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
+from jreplay._samplers.sum_tree import SumTree
 from jreplay._samplers.uniform import Uniform
 from jreplay._saving import earlier as _earlier
 from jreplay._saving import pickles as _pickles
@@ -48,8 +51,10 @@ from jreplay._saving import train_states as _train_states
 from jreplay._saving.pickles import _unpickle as _unpickle
 from jreplay._saving.verbs import load, save
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
+from jreplay._stores.keep_best import KeepBest
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
+from jreplay._views.chunks import Chunks
 from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences, sequence_priority
@@ -61,11 +66,14 @@ __version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "Chunk",
+    "Chunks",
     "ClosedError",
     "Entries",
     "Hindsight",
     "HindsightTransition",
     "Items",
+    "KeepBest",
     "Memory",
     "Overwrite",
     "Prioritized",
@@ -80,6 +88,7 @@ __all__ = [
     "Server",
     "Stats",
     "Step",
+    "SumTree",
     "Transition",
     "Transitions",
     "Uniform",
@@ -100,15 +109,18 @@ __all__ = [
     "init",
     "is_full",
     "load",
+    "newest",
     "plot",
     "pop",
     "read",
+    "remove",
     "resize",
     "rewrite",
     "sample",
     "sample_mixed",
     "save",
     "sequence_priority",
+    "shift",
     "size",
     "space",
     "stats",

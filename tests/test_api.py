@@ -33,19 +33,19 @@ def surface():
         if value in MADE_FOR_USERS:
             fields = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
             yield f"{name}: {', '.join(fields) or 'opaque'}"
-        elif value in (jreplay.Writer, jreplay.Server):
+        elif value in (jreplay.Writer, jreplay.Server, jreplay.SumTree):
             yield f"{name}: opaque"
         elif value is jreplay.ClosedError:
             yield f"{name}: {value.__base__.__name__}"
         else:
             yield name + signature(value)
-    for kind in (jreplay.Buffer, jreplay.Memory):
+    for kind in (jreplay.Buffer, jreplay.Memory, jreplay.SumTree):
         for name, _ in inspect.getmembers(kind, lambda x: isinstance(x, property)):
             if not name.startswith("_"):
                 yield f"jreplay.{kind.__name__}.{name}"
     for module in DROP_IN_MODULES:
         yield from (f"{module.__name__}.{name}" for name in module.__all__)
-    for kind in (jreplay.Memory, jreplay.Writer, jreplay.Server):
+    for kind in (jreplay.Memory, jreplay.Writer, jreplay.Server, jreplay.Sampler, jreplay.SumTree):
         for name, method in inspect.getmembers(kind, inspect.isroutine):
             if not name.startswith("_"):
                 yield f"jreplay.{kind.__name__}.{name}{signature(method)}"

@@ -52,7 +52,8 @@ def _array_fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def _register_with_jax(cls: Any) -> None:
     fields = cls._array_fields
-    is_plain = all(path == x.name and not x.metadata.get("optional") for path, x in fields.items())
+    has_optional = any(field.metadata.get("optional") for field in fields.values())
+    is_plain = not has_optional and all(path == field.name for path, field in fields.items())
     statics = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
     # JAX takes registered dataclasses with as many fields for equal, so its caches can mix them up.
     if is_plain and cls.__module__.startswith("jreplay.") and not cls._has_look_alike:
@@ -71,8 +72,8 @@ def _register_with_jax(cls: Any) -> None:
         names = [fields[path].name for path in paths]
         # A pickled structure may lack the static fields that its class has gained since.
         node = cls(**dict(zip([*names, *statics], [*children, *values], strict=False)))
-        # A child that `jax.tree.map` turns into None must stay a child.
-        vars(node)["_children"] = paths
+        if has_optional:  # A child that `jax.tree.map` turns into None must stay a child.
+            vars(node)["_children"] = paths
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

@@ -1,12 +1,14 @@
 """What users write to a buffer, and what they read from one."""
 
+from typing import ClassVar
+
 import jax
 
 from jreplay._base.pytree import Node, PyTree
 
 
 class Step(Node):
-    """One step of an environment: what `Transitions`, `Sequences` and `Hindsight` store.
+    """One step of an environment: what the views of episodes, such as `Transitions`, store.
 
     Leaves are `[*streams, ...]` for `add` and `[T, *streams, ...]` for `extend`.
 
@@ -68,11 +70,11 @@ class Transition(Node):
 
 
 class HindsightTransition(Transition):
-    """What `Hindsight` reads: a one-step `Transition` and a later observation of its episode.
+    """What `Hindsight` reads: a `Transition` and a later observation of its episode.
 
     Attributes:
         future_obs: `[B, ...]`, shaped like `obs`.
-        future_steps: `int32[B]`, the steps from `obs` to `future_obs`; 1 means `next_obs`.
+        future_steps: `int32[B]`, the steps from `obs` to `future_obs`, at least 1.
 
     Examples:
         >>> buffer = jreplay.add(jreplay.init(step, 100, view=jreplay.Hindsight(10)), step)
@@ -116,6 +118,39 @@ class Sequence(Node):
     extras: PyTree = None
 
 
+class Chunk(Node):
+    """What `Chunks` reads. A critic's target is `reward + discount * value(next_obs)`.
+
+    Attributes:
+        obs: `[B, history, ...]`, oldest first. The episode's first one fills what came before it.
+        action: `[B, length, ...]`. Past the episode's end, its last action repeats.
+        reward: `[B, ...]`, the discounted sum over the chunk.
+        discount: `[B]`, `gamma**steps`, or 0 if the episode terminated in the chunk.
+        next_obs: The observations after the chunk, shaped like `obs`.
+        mask: `bool[B, length]`, true for the actions that were taken.
+        steps: `int32[B]`, how many those are.
+        extras: `[B, ...]`, of the chunk's first step.
+
+    Examples:
+        >>> buffer = jreplay.init(step, 100, view=jreplay.Chunks(2, gamma=0.5))
+        >>> buffer = jreplay.add(jreplay.add(buffer, step), step.replace(obs=step.next_obs))
+        >>> chunk = jreplay.sample(buffer, key, 1).data
+        >>> print(chunk.action.shape, chunk.reward, chunk.discount)
+        (1, 2) [1.5] [0.25]
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: PyTree
+    discount: jax.Array
+    next_obs: PyTree
+    mask: jax.Array
+    steps: jax.Array
+    extras: PyTree = None
+
+    _has_look_alike: ClassVar[bool] = True
+
+
 class Batch(Node):
     """What `sample`, `read` and `pop` return. Leaves lead with `[B]`, but for time-major `data`.
 
@@ -148,7 +183,7 @@ class Entries(Node):
         id: Opaque, like `Batch.id`. Hand any rows of it to `read`, `rewrite` or `update`.
         stream: `int32[N]`, the flat index of the stream that wrote the entry.
         age: `int32[N]`, the entries written to that stream since: 0 is the newest. None under a
-            `Reservoir`, which keeps no order.
+            `Reservoir` or `KeepBest`, which keep no order.
         priority: `float32[N]`, the absolute raw priority, or 1 if the buffer keeps none.
         valid: `bool[N]`, true for the entries that can be drawn now.
 
@@ -175,7 +210,7 @@ class Stats(Node):
         nonfinite_priorities: `int32[]`, NaN or infinite priorities ignored.
         misfits: `int32[]`, steps that did not join the open episode and so began a new one, and
             items left out because a traced number did not fit its field.
-        rejected: `int32[]`, items that a full `Reject` buffer refused.
+        rejected: `int32[]`, items that a full `Reject` or `KeepBest` buffer refused.
 
     Examples:
         >>> buffer = jreplay.init(0.0, 10, sampler=jreplay.Prioritized())

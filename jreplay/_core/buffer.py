@@ -27,10 +27,12 @@ from jreplay._core.sharding import SHARD, on_shards
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
+from jreplay._stores.keep_best import KeepBest
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
+UNORDERED = Reservoir.__name__, KeepBest.__name__
 INDEX = "the sampler's index"
 _COUNTERS_PER_STREAM = 4
 """An array with no more entries than this for each stream does not grow with the capacity."""
@@ -76,13 +78,16 @@ class Buffer(Node):
         return jax.tree.map(self._of_one_shard, self._shard.sampler)
 
     def _of_one_shard(self, setting: Any) -> Any:
-        """Every shard has a copy of each setting, along the last axis."""
+        """Every shard has a copy of each setting, along the axis after those of a stack."""
         if self._config.mesh is None:
             return setting
+        axis = len(self._stacked)
         if isinstance(setting, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(setting.shape[:-1], setting.dtype)
+            return jax.ShapeDtypeStruct(
+                setting.shape[:axis] + setting.shape[axis + 1 :], setting.dtype
+            )
         # The copies are equal. Unlike indexing, a reduction works on any mesh.
-        return setting.max(axis=-1)
+        return setting.max(axis=axis)
 
     @property
     def _stacked(self) -> Shape:
@@ -93,7 +98,7 @@ class Buffer(Node):
     def _shown(self, setting: Any) -> Any:
         """Unlike the properties, this never computes on a device, so any buffer can be printed."""
         is_sharded = self._config.mesh is not None and _is_on_hand(setting)
-        return np.asarray(setting)[..., 0] if is_sharded else setting
+        return np.asarray(setting).take(0, len(self._stacked)) if is_sharded else setting
 
     def __repr__(self) -> str:
         config, leaves = self._config, jax.tree.leaves(self)
@@ -191,25 +196,33 @@ def check_buffer(buffer: Any) -> Config:
 
 def check_sampler(sampler: Any, when_full: str) -> Sampler:
     """Accepts a sampler with settings in range, that can work under the rule of this name."""
-    checks.setting("sampler", sampler, Sampler, "Uniform(), Prioritized(), Ranked() or Recent(...)")
-    if sampler._uses_ages and when_full == Reservoir.__name__:
-        raise ValueError(
-            "Recent draws by age, but a Reservoir keeps no order among its items. "
-            "Use another sampler, or when_full=Overwrite()."
-        )
+    choices = "Uniform(), Prioritized(), Ranked(), Recent(...) or one of your own"
+    checks.setting("sampler", sampler, Sampler, choices)
+    if sampler._uses_ages:
+        check_ordered("Recent", when_full)
     return sampler._checked()
+
+
+def check_ordered(user: str, when_full: str) -> None:
+    """Refuses a rule that does not know the ages of its items."""
+    if when_full in UNORDERED:
+        raise ValueError(
+            f"{user} goes by age, but a {when_full} buffer keeps no order among its items. "
+            f"Do without {user}, or use when_full=Overwrite()."
+        )
 
 
 def check_view(view: Any) -> View:
     """Accepts a view with settings in range."""
-    views = "Items(), Transitions(), Sequences(...), Hindsight(...) or Windows(...)"
+    views = "Items(), Transitions(), Sequences(...), Chunks(...), Hindsight(...) or Windows(...)"
     checks.setting("view", view, View, views)
     return view._checked()
 
 
 def check_when_full(when_full: Any) -> WhenFull:
     """Accepts an eviction rule."""
-    checks.setting("when_full", when_full, WhenFull, "Overwrite(), Reservoir(key) or Reject()")
+    rules = "Overwrite(), Reservoir(key), KeepBest() or Reject()"
+    checks.setting("when_full", when_full, WhenFull, rules)
     return when_full._checked()
 
 
@@ -235,10 +248,12 @@ def init(
             observation, so an episode of k steps takes k + 1.
         streams: The writers that step in parallel: `N` environments, or a shape such as
             `(environments, agents)`. Each has its own write head and its own episodes.
-        view: What a drawn position becomes: `Items`, `Windows`, `Transitions`, `Sequences` or
-            `Hindsight`.
-        sampler: Which positions are drawn: `Uniform`, `Prioritized`, `Ranked` or `Recent`.
-        when_full: What a write does to a full stream: `Overwrite`, `Reservoir` or `Reject`.
+        view: What a drawn position becomes: `Items`, `Windows`, `Transitions`, `Sequences`,
+            `Chunks` or `Hindsight`.
+        sampler: Which positions are drawn: `Uniform`, `Prioritized`, `Ranked`, `Recent`, or a
+            `Sampler` of your own.
+        when_full: What a write does to a full stream: `Overwrite`, `Reservoir`, `KeepBest` or
+            `Reject`.
         sharding: Splits the first stream axis over devices, as in
             `NamedSharding(mesh, PartitionSpec("data"))`.
         layout: Shapes the arrays as for a `"cpu"`, `"gpu"` or `"tpu"`, in place of the device in

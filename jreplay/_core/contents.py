@@ -22,7 +22,7 @@ _LISTED_BYTES = 2**20
 def contents(buffer: Buffer) -> PyTree:
     """Returns all that is stored, as NumPy arrays `[N, ...]`: stream by stream, oldest first.
 
-    `Items` and `Windows` give the items; a `Reservoir`'s are in no particular order. The other
+    `Items` and `Windows` give the items; those of `Reservoir` and `KeepBest` in no order. The other
     views give `Step`s, including those that cannot be drawn yet. The last step of an open episode
     is marked truncated. N depends on the data, so this runs on the host, outside `jit`.
 

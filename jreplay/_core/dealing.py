@@ -69,7 +69,7 @@ def deal_episodes(
     census: TapeCensus, extent: Extent, shows_starts: bool, streams: int, slots: int
 ) -> Deal:
     """Keeps the newest steps that fit, or refuses to leave out any while there is room."""
-    episodes, entry = _episodes(census, extent.stride, shows_starts)
+    episodes, entry = _episodes(census, extent, shows_starts)
     plan = functools.partial(_plan, episodes, extent, streams)
     hands, left_out, is_wasteful = plan(slots)
     if is_wasteful:
@@ -151,16 +151,18 @@ def _plan(episodes: list[_Episode], extent: Extent, streams: int, slots: int) ->
 def _split(episode: _Episode, slots: int, extent: Extent) -> list[_Episode]:
     """Returns the newest part that fits so many slots and has a window, and then the rest.
 
-    The steps that this window reads back into are in both parts, so that it stays as it was.
+    The steps that this window reads back into are in both parts, so that it stays as it was. So
+    are those that the rest needs to keep its last windows full.
     """
+    overlap = extent.ahead - 1 if extent.full else 0
     entry = episode.entry_from(episode.stop + 1 - slots + extent.back, extent.stride)
-    if entry >= episode.stop:
+    if entry + overlap >= episode.stop:
         return []
     start = entry - extent.back
     newer = episode._replace(start=start, blanks=(start - entry - 1) % extent.stride + 1)
     first_entry = episode.start + (extent.back if episode.blanks else 0)
     has_rest = episode.entry_from(first_entry, extent.stride) < entry
-    return [newer, episode._replace(stop=entry)] if has_rest else [newer]
+    return [newer, episode._replace(stop=entry + overlap)] if has_rest else [newer]
 
 
 def _slots_of(hand: list[_Episode]) -> int:
@@ -168,7 +170,7 @@ def _slots_of(hand: list[_Episode]) -> int:
 
 
 def _episodes(
-    census: TapeCensus, stride: int, shows_starts: bool
+    census: TapeCensus, extent: Extent, shows_starts: bool
 ) -> tuple[list[_Episode], np.ndarray]:
     """Returns the episodes, newest first, and the `entry` of each `[stream, offset]`.
 
@@ -176,7 +178,7 @@ def _episodes(
     """
     edges = np.diff(((census.marks & STEP) != 0).astype(np.int8), prepend=0, append=0)
     (streams, starts), stops = (edges > 0).nonzero(), (edges < 0).nonzero()[1]
-    stored = census.stored.astype(np.int64)
+    stored, stride = census.stored.astype(np.int64), extent.stride
     oldest_entry = np.where(census.has_entries, stored - 1 - census.oldest_entry_age, stored)
     is_entry, episodes = np.zeros(census.marks.shape, bool), []
     for stream, start, stop in zip(streams.tolist(), starts.tolist(), stops.tolist(), strict=True):
@@ -185,7 +187,9 @@ def _episodes(
             if (first_entry := int(oldest_entry[stream])) >= stop:
                 continue  # None of it can be drawn.
             blanks = (start - first_entry - 1) % stride + 1
-        is_entry[stream, first_entry:stop:stride] = True
+        end = max(stop - extent.ahead + 1, 0) if extent.full else stop
+        is_entry[stream, first_entry:end:stride] = True
+        is_entry[stream, start : start + extent.earliest] = False
         episodes.append(_Episode(stream, start, stop, blanks))
     is_entry &= np.arange(is_entry.shape[1]) >= oldest_entry[:, None]
     episodes.sort(key=lambda x: (x.blanks > 0, stored[x.stream] - x.stop, -x.stream))

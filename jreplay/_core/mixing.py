@@ -10,13 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jreplay._base import checks
-from jreplay._base.bits import bitwise
-from jreplay._base.matching import leaves_like
 from jreplay._base.records import Batch
 from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.config import Config
-from jreplay._core.sharding import batch_splits, on_shards
+from jreplay._core.interleaving import interleaved, shared_out
 from jreplay._views.base import View
 
 _NEVER_GIVEN = np.array([2**31 - 1, 0, 0], np.uint32)
@@ -25,10 +23,11 @@ _NEVER_GIVEN = np.array([2**31 - 1, 0, 0], np.uint32)
 def sample_mixed(
     buffers: Sequence[Buffer],
     key: jax.Array,
-    sizes: Sequence[int],
+    sizes: Sequence[ArrayLike] | ArrayLike,
     *,
     beta: ArrayLike | None = None,
     batches: int | None = None,
+    total: int | None = None,
 ) -> Batch:
     """Draws `sizes[i]` rows from `buffers[i]`, and interleaves them evenly.
 
@@ -39,9 +38,12 @@ def sample_mixed(
         buffers: Their views, samplers and capacities may differ, but they must give data of the
             same shapes and dtypes, and be sharded alike.
         key: A typed or legacy PRNG key.
-        sizes: The rows from each buffer. Static, and may be 0.
+        sizes: The rows from each buffer, which may be 0. Static, unless `total` is given.
         beta: As in `sample`, for all of them.
         batches: K, for so many batches on a leading axis, as `sample` gives for `(K, B)`. Static.
+        total: The sum of `sizes`, static. They may then be traced, so that the shares change in one
+            program, which costs as much as drawing `total` rows from each buffer. If traced sizes
+            are negative or have another sum, no row is valid.
 
     Returns:
         A `Batch` of `sum(sizes)` rows. Its `id` is for `update_mixed`, and its `stream` counts
@@ -51,12 +53,17 @@ def sample_mixed(
         >>> offline, online = (jreplay.add(jreplay.init(0, 10), item) for item in (1, 2))
         >>> print(jreplay.sample_mixed((offline, online), key, (2, 4)).data)
         [2 1 2 2 1 2]
+        >>> both = offline, online
+        >>> mixed = jax.jit(lambda n: jreplay.sample_mixed(both, key, (n, 4 - n), total=4))
+        >>> print(mixed(3).data, mixed(1).data)
+        [1 1 2 1] [2 1 2 2]
     """
     configs = [check_buffer(buffer) for buffer in check_several("buffers", buffers)]
-    sizes = check_sizes(sizes, configs, [buffer._shard.view for buffer in buffers])
+    check_alike(configs, [buffer._shard.view for buffer in buffers])
+    sizes, drawn = check_sizes(sizes, total, configs[0], len(configs))
     beta = None if beta is None else checks.real_number("beta", beta)
-    key = checks.random_key("key", key)
-    return _sample_mixed(tuple(buffers), key, batch_sizes(sizes, batches), beta)
+    key, shares = checks.random_key("key", key), None if total is None else sizes
+    return _sample_mixed(tuple(buffers), key, batch_sizes(drawn, batches), beta, shares)
 
 
 def check_several(name: str, values: Any) -> Sequence[Any]:
@@ -67,18 +74,43 @@ def check_several(name: str, values: Any) -> Sequence[Any]:
     return values
 
 
-def check_sizes(sizes: Any, configs: list[Config], views: list[View]) -> tuple[int, ...]:
-    """Accepts the rows to draw from each of some buffers that can be mixed."""
-    sizes = check_several("sizes", sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
-    if len(sizes) != len(configs):
-        raise ValueError(
-            f"sizes has {len(sizes)} numbers for {len(configs)} buffers. Give one each."
+def check_sizes(
+    sizes: Any, total: Any, config: Config, buffers: int
+) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Returns the rows that each buffer gives, and those that it must draw for that."""
+    is_array = isinstance(sizes, np.ndarray | jax.Array) and sizes.ndim == 1
+    sizes = check_several("sizes", list(sizes) if is_array else sizes)
+    if len(sizes) != buffers:
+        raise ValueError(f"sizes has {len(sizes)} numbers for {buffers} buffers. Give one each.")
+    sizes = tuple(_check_size(f"sizes[{i}]", size, total) for i, size in enumerate(sizes))
+    if total is None:
+        if not any(sizes):
+            raise ValueError("sizes are all 0. Draw at least one row.")
+        for i, size in enumerate(sizes):
+            config.check_divides(f"sizes[{i}]", size)
+        return sizes, sizes
+    config.check_divides("total", total := checks.whole_number("total", total))
+    if not any(map(checks.is_traced, sizes)) and sum(sizes) != total:
+        raise ValueError(f"sizes must add up to total={total}, got {sizes}.")
+    return sizes, (total,) * buffers
+
+
+def _check_size(name: str, size: Any, total: Any) -> Any:
+    if not checks.is_traced(size):
+        return checks.whole_number(name, size, least=0)
+    if total is None:
+        raise TypeError(f"{name} is traced. Pass the sum of the sizes as total=, a Python number.")
+    if size.shape or not jnp.issubdtype(size.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must be one integer, got {size.dtype}{list(size.shape)}. Round a schedule's "
+            "value, as in jnp.round(size).astype(int)."
         )
-    sizes = tuple(checks.whole_number(f"sizes[{i}]", x, least=0) for i, x in enumerate(sizes))
-    if not any(sizes):
-        raise ValueError("sizes are all 0. Draw at least one row.")
+    return size
+
+
+def check_alike(configs: list[Config], views: list[View]) -> None:
+    """Refuses buffers whose rows cannot stand in one batch."""
     for i, (config, view) in enumerate(zip(configs, views, strict=True)):
-        config.check_divides(f"sizes[{i}]", sizes[i])
         if (config.mesh, config.peers) != (configs[0].mesh, configs[0].peers):
             raise ValueError(
                 f"buffers[{i}] is not sharded like buffers[0], so their rows would be on different "
@@ -89,7 +121,6 @@ def check_sizes(sizes: Any, configs: list[Config], views: list[View]) -> tuple[i
                 f"One of buffers[0] and buffers[{i}] is time_major and the other is not. Give "
                 "their views the same time_major."
             )
-    return sizes
 
 
 def batch_sizes(sizes: tuple[int, ...], batches: Any) -> tuple[tuple[int, Any], ...]:
@@ -103,65 +134,19 @@ def batch_sizes(sizes: tuple[int, ...], batches: Any) -> tuple[tuple[int, Any], 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample_mixed(
-    buffers: tuple[Buffer, ...], key: jax.Array, sizes: tuple[tuple[int, Any], ...], beta: Any
+    buffers: tuple[Buffer, ...],
+    key: jax.Array,
+    sizes: tuple[tuple[int, Any], ...],
+    beta: Any,
+    shares: tuple[Any, ...] | None,
 ) -> Batch:
-    keys = jax.random.split(key, len(buffers))
+    keys = jax.random.split(key, len(buffers) + 1)
     batches = {i: verbs.sample(buffers[i], keys[i], size, beta=beta) for i, size in sizes}
-    return interleaved(batches, buffers[0]._config, buffers[0]._shard.view._batch_axis)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def interleaved(batches: dict[int, Batch], config: Config, data_axis: int) -> Batch:
-    """Makes one batch of those that the buffers with these numbers gave."""
-    first = min(batches)
-    if batches[first].valid.ndim > 1:
-        return jax.vmap(lambda batches: interleaved(batches, config, data_axis))(batches)
-    batches = {
-        i: _conformed(batch, i, batches[first], first, data_axis) for i, batch in batches.items()
-    }
-    axes = batch_splits(data_axis)
-
-    def local(*parts: Batch) -> Batch:
-        # Row j of n comes at the time (j + 1/2) / n. That order repeats as often as any common
-        # divisor of the sizes, so a shard that orders its own rows orders its part of the whole.
-        times = [(np.arange(len(part.id)) + 0.5) / len(part.id) for part in parts]
-        order = np.argsort(np.concatenate(times), kind="stable")
-
-        def joined(axis: int, *trees: Any) -> Any:
-            def move(*leaves: jax.Array) -> jax.Array:
-                return jnp.take(jnp.concatenate(leaves, axis), order, axis, mode="clip")
-
-            return jax.tree.map(functools.partial(bitwise, move), *trees)
-
-        numbered = (
-            part.replace(id=jnp.pad(part.id, ((0, 0), (0, 1)), constant_values=np.uint32(i)))
-            for i, part in zip(batches, parts, strict=True)
-        )
-        return jax.tree.map(joined, axes, *numbered)
-
-    return on_shards(config, local, (axes,) * len(batches), axes)(*batches.values())
-
-
-def _conformed(batch: Batch, number: int, like: Batch, first: int, axis: int) -> Batch:
-    """Returns the batch with its data in the structure of another's, or says how they differ."""
-    fault = f"buffers[{number}] does not give the same kind of data as buffers[{first}]"
-    fix = "Make them from examples of the same fields, shapes and dtypes, with views that match."
-    try:
-        leaves = leaves_like(like.data, batch.data, "data")
-    except ValueError as error:
-        raise ValueError(f"{fault}: {error}. {fix}") from None
-    structure: Any = jax.tree.structure(like.data)
-    for (path, want), got in zip(jax.tree.leaves_with_path(like.data), leaves, strict=True):
-        if (a := _row_type(got, axis)) != (b := _row_type(want, axis)):
-            name = jax.tree_util.keystr(path)
-            raise ValueError(f"{fault}: a row of data{name} is {a}, and not {b}. {fix}")
-    return batch.replace(data=structure.unflatten(leaves))
-
-
-def _row_type(node: Any, axis: int) -> str:
-    if not isinstance(node, jax.Array):
-        return f"a {type(node).__name__}"
-    return f"{node.dtype}{[*node.shape[:axis], *node.shape[axis + 1 :]]}"
+    config, axis = buffers[0]._config, buffers[0]._shard.view._batch_axis
+    if shares is None:
+        return interleaved(batches, config, axis)
+    samplers = {i: buffer._shard.sampler for i, buffer in enumerate(buffers)}
+    return shared_out(batches, config, axis, dict(enumerate(shares)), samplers, keys[-1])
 
 
 def update_mixed(

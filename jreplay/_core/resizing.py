@@ -1,4 +1,4 @@
-"""Changes a buffer's capacity, or its streams."""
+"""The pure functions that move all the data: `resize` and `remove`."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jreplay._base import checks
 from jreplay._base.schema import Shape
@@ -28,10 +29,39 @@ _MOVED_BYTES = 2**24
 """So much moves to the new streams at a time."""
 
 
+def remove(buffer: Buffer, id: ArrayLike) -> Buffer:
+    """Returns the buffer without these items or, under a view of `Step`s, their whole episodes.
+
+    The rest keeps its order and priorities, and the slots are free again. This copies the buffer,
+    so it is for rare use. Earlier ids may become stale: pass all in one call. `Windows` and
+    `Reservoir` refuse it.
+
+    Args:
+        buffer: The buffer.
+        id: From a batch, `entries` or `newest`, under any leading axes. An id of zeros names
+            nothing. A stale one is ignored, and `stats` counts it.
+
+    Examples:
+        >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))
+        >>> print(jreplay.contents(jreplay.remove(buffer, jreplay.entries(buffer).id[1:3])))
+        [0 3 4]
+    """
+    check_buffer(buffer)
+    buffer._shard.store.check_remove()
+    return without(buffer, verbs.check_id(id))
+
+
+@jax.jit
+def without(buffer: Buffer, id: jax.Array) -> Buffer:
+    """The compiled part of `remove`."""
+    buffer._config.check_whole("id", id)
+    return rebuild(buffer, Shard.without, id.reshape(-1, 2)) if id.size else buffer
+
+
 def resize(
     buffer: Buffer, capacity: int | float, *, streams: int | tuple[int, ...] | None = None
 ) -> Buffer:
-    """Returns a buffer of another capacity. Shrinking keeps each stream's newest.
+    """Returns a buffer of another capacity. Shrinking keeps each stream's newest, or its best.
 
     Priorities and open episodes survive, and earlier ids become stale. A resize that would break a
     `Reservoir`'s law, or drop what a `Reject` buffer accepted, is refused.
@@ -43,7 +73,7 @@ def resize(
             This ends the open episodes. Episodes, or under `Items` the items, are then dealt to the
             new streams, newest first, until those are full. An episode that does not fit is split,
             and its earlier part truncated; no stack or burn-in changes. This runs on the host,
-            outside `jit`. `Windows` and `Reservoir` refuse it.
+            outside `jit`. `Windows`, `Reservoir` and `KeepBest` refuse it.
 
     Examples:
         >>> buffer = jreplay.extend(jreplay.init(0, 10), jnp.arange(5))

@@ -15,6 +15,7 @@ from jreplay._base.pytree import PyTree, static
 from jreplay._base.records import Batch, Entries, Stats
 from jreplay._base.schema import FLAG, Schema, Shape
 from jreplay._core.config import Config
+from jreplay._core.ids import Ids
 from jreplay._kernels import (
     NOWHERE,
     Changes,
@@ -44,9 +45,10 @@ COUNTERS = ("stale_ids", "nonfinite_priorities", "misfits", "rejected")
 _MOST = 2**31 - 1
 
 
-def _refresh(index: Any, inputs: tuple[Sampler, jax.Array, Ring], position: jax.Array) -> Any:
-    sampler, priority, ring = inputs
-    return sampler._refresh(index, position, priority, ring.is_ready(position))
+def _refresh(index: Any, inputs: tuple[Sampler, Ids], position: jax.Array) -> Any:
+    sampler, ids = inputs
+    entries = ids.entries_at(position, ids.ring.is_ready(position))
+    return sampler._refresh(index, position, entries, is_update=False)
 
 
 def _as_flags(mask: jax.Array | None, shape: Shape) -> jax.Array:
@@ -76,7 +78,7 @@ class Shard(Saved):
     sampler: Sampler = elsewhere()
     store: Store = nested()
     priority: jax.Array | None = per_slot("priority")
-    """`float32[positions]`, absolute and raw. None until a sampler needs them."""
+    """`float32[positions]`, absolute and raw. None until a sampler or the rule needs them."""
     index: Any = elsewhere()
     """What the sampler draws from. It follows from the priorities and the ring."""
     max_priority: jax.Array = elsewhere()
@@ -89,16 +91,27 @@ class Shard(Saved):
         streams, slots, peers = config.local_streams, config.slots, config.peers
         rule = when_full._rule(peers.index() * streams + iota(streams), slots)
         store = view._store(config.schema.tree(), streams, slots, rule)
+        has_priorities = sampler._uses_priorities or rule.uses_priorities
         return cls(
             view=view,
             sampler=sampler,
             store=with_layout(store, config.layout),
-            priority=jnp.ones(streams * slots, jnp.float32) if sampler._uses_priorities else None,
+            priority=jnp.ones(streams * slots, jnp.float32) if has_priorities else None,
             index=sampler._empty(store.ring, config.layout),
             max_priority=jnp.float32(1),
             ignored=jnp.zeros(len(COUNTERS), jnp.int32),
             peers=peers,
         )
+
+    @property
+    def ids(self) -> Ids:
+        store = self.store
+        return Ids(ring=store.ring, rule=store.rule, priority=self.priority, peers=self.peers)
+
+    @property
+    def uses_priorities(self) -> bool:
+        """Otherwise those that users give are ignored, and any that are stored stay as they are."""
+        return self.sampler._uses_priorities or self.store.rule.uses_priorities
 
     def counted(self, **amounts: jax.Array | int) -> Self:
         """Adds to the counters, which stop at their largest value."""
@@ -111,16 +124,25 @@ class Shard(Saved):
 
     def _refreshed(self, touched: jax.Array | None, changes: Changes | None = None) -> Self:
         """Tells the sampler the present state of these positions, or of those that changed."""
-        if touched is None or self.priority is None:
+        if touched is None or not self.sampler._uses_priorities:
             return self
-        inputs = self.sampler, self.priority, self.store.ring
+        inputs = self.sampler, self.ids
         return self.replace(index=apply_at(_refresh, self.index, inputs, touched, changes))
 
+    def _refreshed_ready(self, position: jax.Array, *, is_update: bool) -> Self:
+        """`_refreshed`, for positions `[K]` that are all ready or `NOWHERE`."""
+        if not self.sampler._uses_priorities:
+            return self
+        entries = self.ids.entries_at(position)
+        index = self.sampler._refresh(self.index, position, entries, is_update=is_update)
+        return self.replace(index=index)
+
     def reindexed(self, layout: Layout) -> Self:
-        """Builds the sampler's index from the raw priorities."""
+        """Builds the sampler's index, and the rule's, from the raw priorities."""
         ring = self.store.ring
         index = mark_varying(self.sampler._empty(ring, layout), like=ring.held)
-        return self.replace(index=index)._refreshed(iota(ring.positions))
+        store = self.store.with_rule(self.store.rule.reindexed(ring, self.priority))
+        return self.replace(store=store, index=index)._refreshed(iota(ring.positions))
 
     def write(
         self,
@@ -152,7 +174,11 @@ class Shard(Saved):
             store, mask = store.narrowed(only), _as_flags(mask, (steps, len(only))) & is_own
         items, mask, lost = _as_items(schema, (steps, store.ring.streams), leaves, mask)
         cuts = self.view._cuts(store, items, mask, lost)
-        store, written = store.write(items, mask if lost is None else mask & ~lost, cuts)
+        mask = mask if lost is None else mask & ~lost
+        offered = (
+            self._priorities(mask, priority, initial)[1] if store.rule.uses_priorities else None
+        )
+        store, written = store.write(items, mask, cuts, offered)
         if only is not None:
             store = self.store.widened(store, jnp.where(is_own, only, NOWHERE))
         misfits = (0 if cuts is None else cuts.breaks) + (0 if lost is None else count(lost))
@@ -163,30 +189,28 @@ class Shard(Saved):
         """Gives the new entries their priorities, and tells the sampler what the write changed."""
         if self.priority is None:
             return self
-        shard, shape = self, written.position.shape
-        if priority is None or not self.sampler._uses_priorities:
-            priority = jnp.full(shape, self.max_priority if initial is None else initial)
-        else:
-            given = jnp.abs(_as_priorities(priority, shape))
-            shard, priority = self._accept(written, given, initial)
-        stored = put_scalars(self.priority, written.position, priority)
-        shard = shard.replace(priority=stored)
-        if written.touched is not None:
-            changes = self.store.ring.changes_since(before, steps=len(written.position))
-            return shard._refreshed(written.touched, changes)
-        position = written.position.reshape(-1)
-        index = self.sampler._refresh(self.index, position, stored, position != NOWHERE)
-        return shard.replace(index=index)
+        shard, priority = self._priorities(written.admitted, priority, initial)
+        shard = shard.replace(priority=put_scalars(self.priority, written.position, priority))
+        if written.touched is None:
+            return shard._refreshed_ready(written.position.reshape(-1), is_update=False)
+        changes = self.store.ring.changes_since(before, steps=len(written.position))
+        return shard._refreshed(written.touched, changes)
 
-    def _accept(
-        self, written: WriteResult, priority: jax.Array, initial: jax.Array | None
+    def _priorities(
+        self, admitted: jax.Array, given: Any, initial: jax.Array | None
     ) -> tuple[Self, jax.Array]:
-        """Raises the maximum, and replaces NaN and infinity with the default before that step."""
+        """Returns the priorities `[T, streams]` of new items, and raises the maximum.
+
+        NaN and infinity get the default from before their step.
+        """
+        if given is None or not self.uses_priorities:
+            return self, jnp.full(admitted.shape, self.max_priority if initial is None else initial)
+        priority = jnp.abs(_as_priorities(given, admitted.shape))
         finite = jnp.isfinite(priority)
-        accepted = jnp.where(written.admitted & finite, priority, 0)
+        accepted = jnp.where(admitted & finite, priority, 0)
         default, largest = running_max(self.max_priority, self.peers.max(jnp.max(accepted, axis=1)))
         shard = self.replace(max_priority=largest)
-        shard = shard.counted(nonfinite_priorities=count(written.admitted & ~finite))
+        shard = shard.counted(nonfinite_priorities=count(admitted & ~finite))
         return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 
     def breaks(self, leaves: list[Any], mask: Any, schema: Schema, steps: int) -> jax.Array:
@@ -197,11 +221,11 @@ class Shard(Saved):
 
     def update(self, id: jax.Array, priority: jax.Array) -> Self:
         """Every shard gets all ids, and finds its own among them."""
-        if self.priority is None or not self.sampler._uses_priorities:
+        if self.priority is None or not self.uses_priorities:
             return self
         id, priority = id.reshape(-1, 2), _as_priorities(priority, (-1,))
-        named = self._is_own(id)
-        position = self._position_of(id)
+        named = self.ids.is_own(id)
+        position = self.ids.position_of(id)
         fresh = position != NOWHERE
         finite = jnp.isfinite(priority)
         position = index_where(fresh & finite, position)
@@ -209,11 +233,12 @@ class Shard(Saved):
         stored = put_largest(self.priority, position, priority)
         flags = named & ~fresh, fresh & ~finite
         largest, stale, nonfinite = largest_and_counts(self.max_priority, priority, *flags)
-        return self.replace(
-            priority=stored,
-            index=self.sampler._refresh(self.index, position, stored, None),
-            max_priority=self.peers.max(largest),
-        ).counted(stale_ids=stale, nonfinite_priorities=nonfinite)
+        rule = self.store.rule.reprioritized(self.store.ring, position, take(stored, position))
+        shard = self.replace(
+            store=self.store.with_rule(rule), priority=stored, max_priority=self.peers.max(largest)
+        )
+        shard = shard._refreshed_ready(position, is_update=True)
+        return shard.counted(stale_ids=stale, nonfinite_priorities=nonfinite)
 
     def sample(self, key: jax.Array, beta: Any, overrides: dict[str, Any], shape: Shape) -> Batch:
         """Draws this shard's part of a batch of the shape `(B,)`, or of `(K, B)`."""
@@ -230,40 +255,27 @@ class Shard(Saved):
 
     def read(self, id: jax.Array, key: Any) -> Batch:
         """Every shard gets all ids, and returns all rows."""
-        return self.peers.merge(self._certain(self._position_of(id.reshape(-1, 2)), key))
+        return self.peers.merge(self._certain(self.ids.position_of(id.reshape(-1, 2)), key))
 
     def rewrite(
         self, id: jax.Array, mask: jax.Array, values: PyTree, lost: jax.Array | None
     ) -> Self:
         """Every shard gets all ids `[B]`, and a mask `[B, *window]`. The rest is flat."""
-        position = self._position_of(id)
+        position = self.ids.position_of(id)
         row = jnp.where(mask, self.view._rows(self.store, position), NOWHERE).reshape(-1)
         misfits: jax.Array | int = 0
         if lost is not None:
             misfits, row = count(lost & (row != NOWHERE)), jnp.where(lost, NOWHERE, row)
-        named = self._is_own(id) & mask.reshape(len(id), -1).any(axis=1)
+        named = self.ids.is_own(id) & mask.reshape(len(id), -1).any(axis=1)
         shard = self.replace(store=self.store.rewrite(index_where(is_last(row), row), values))
         return shard.counted(stale_ids=count(named & (position == NOWHERE)), misfits=misfits)
 
     def entries(self, id: jax.Array | None = None) -> Entries:
         """Describes this shard's positions, or these ids on whichever shard they are."""
         if id is not None:
-            return self.peers.merge(self._entries_at(self._position_of(id.reshape(-1, 2))))
+            return self.peers.merge(self.ids.entries_at(self.ids.position_of(id.reshape(-1, 2))))
         position = self.store.listed_positions()
-        return self._entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
-
-    def _entries_at(self, position: jax.Array) -> Entries:
-        valid = position != NOWHERE
-        age = self.store.rule.age_of(self.store.ring, position)
-        id, stream = self._identify(position)
-        priority = jnp.float32(1) if self.priority is None else take(self.priority, position)
-        return Entries(
-            id=id,
-            stream=stream,
-            age=None if age is None else jnp.where(valid, age, 0),
-            priority=jnp.where(valid, priority, 0),
-            valid=valid,
-        )
+        return self.ids.entries_at(jnp.where(self.store.ring.is_ready(position), position, NOWHERE))
 
     def chances(self) -> jax.Array:
         """The probability with which a row of a batch is each of this shard's `entries`."""
@@ -274,41 +286,29 @@ class Shard(Saved):
         position = self.store.listed_positions()
         return jnp.where(position == NOWHERE, 0, take(chance, position))
 
-    @property
-    def _prefixes(self) -> int:
-        return self.store.rule.id_prefixes(self.store.ring)
+    def newest(self, number: int) -> jax.Array:
+        """Every shard returns the ids `[number * streams, 2]` of all shards' streams."""
+        ring = self.store.ring
+        stream = iota(ring.streams * self.peers.count)[None] - self.peers.index() * ring.streams
+        offset = take(ring.ready, stream) - 1 - iota(number)[:, None]
+        found = (stream >= 0) & (stream < ring.streams) & (offset >= 0)
+        position = jnp.where(found, ring.position_at(stream, offset), NOWHERE)
+        return self.peers.merge(self.ids.identify(position.reshape(-1))[0])
 
-    def _first_prefix(self) -> jax.Array:
-        """Users' ids number the prefixes over all shards, from 1. An id of zeros names nothing."""
-        return 1 + self.peers.index() * self._prefixes
-
-    def _prefix(self, id: jax.Array) -> jax.Array:
-        return id[:, 0].astype(jnp.int32) - self._first_prefix()
-
-    def _position_of(self, id: jax.Array) -> jax.Array:
-        return self.store.rule.position_of(self.store.ring, self._prefix(id), id[:, 1])
-
-    def _is_own(self, id: jax.Array) -> jax.Array:
-        """Flags the ids of this shard, so that only one shard counts a stale id.
-
-        An id from before a resize to fewer streams may lie beyond all shards. The last one gets it.
-        """
-        if not self.peers.axes:
-            return id[:, 0] != 0
-        prefix, is_last_shard = self._prefix(id), self.peers.index() == self.peers.count - 1
-        return (prefix >= 0) & (is_last_shard | (prefix < self._prefixes))
-
-    def _identify(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The ids and the streams that users see, with zeros for `NOWHERE`."""
-        ring, valid = self.store.ring, position != NOWHERE
-        prefix, serial = self.store.rule.id_of(ring, position)
-        id = jnp.stack([(prefix + self._first_prefix()).astype(jnp.uint32), serial], axis=1)
-        stream = ring.stream_of(position) + self.peers.index() * ring.streams
-        return jnp.where(valid[:, None], id, 0), jnp.where(valid, stream, 0)
+    def shift(self, id: jax.Array, steps: jax.Array, reach: int) -> tuple[jax.Array, jax.Array]:
+        """Every shard gets all ids `[B, 2]`, and returns all rows."""
+        ring, position = self.store.ring, self.ids.position_of(id)
+        found, offset = position != NOWHERE, ring.offset_of(position)
+        last = take(ring.ready, ring.stream_of(position)) - 1
+        steps = jnp.where(found, jnp.clip(steps, -offset, last - offset), 0)
+        steps = self.store.neighbours(position, steps, reach)
+        # The entries of a stream have consecutive serial numbers.
+        moved = jnp.stack([id[:, 0], id[:, 1] + steps.astype(jnp.uint32)], axis=1)
+        return self.peers.merge((jnp.where(found[:, None], moved, 0), steps))
 
     def _batch(self, draw: Draw, key: Any, overrides: dict[str, Any]) -> Batch:
         position = index_where(draw.valid, draw.position)
-        id, stream = self._identify(position)
+        id, stream = self.ids.identify(position)
         return Batch(
             data=self.view._read(self.store, position, key, **overrides),
             id=id,
@@ -333,18 +333,33 @@ class Shard(Saved):
         return self.replace(store=store)._refreshed(touched, changes)
 
     def cleared(self, layout: Layout) -> Self:
+        store = self.store.cleared()
         return self.replace(
-            store=self.store.cleared(),
+            store=store.with_rule(store.rule.reindexed(store.ring, self.priority)),
             index=self.sampler._empty(self.store.ring, layout),
             max_priority=jnp.ones_like(self.max_priority),
         )
 
     def resized(self, slots: int, keep_ids: bool, layout: Layout) -> Self:
-        store, source = self.store.resized(slots)
+        shard, store = self, self.store
+        if (keep := store.rule.survivors(store.ring, self.priority, slots)) is not None:
+            assert isinstance(store, Table)
+            shard = self._moved(*store.keeping(keep))
+        store, source = shard.store.resized(slots)
         if not keep_ids:
             store = store.replace(ring=store.ring.renumbered())
+        return shard._moved(store, source).reindexed(layout)
+
+    def without(self, id: jax.Array, layout: Layout) -> Self:
+        """Every shard gets all ids `[B, 2]`, and finds its own among them."""
+        position = self.ids.position_of(id)
+        shard = self.counted(stale_ids=count(self.ids.is_own(id) & (position == NOWHERE)))
+        return shard._moved(*self.store.without(position)).reindexed(layout)
+
+    def _moved(self, store: Store, source: jax.Array) -> Self:
+        """Takes a store whose entries were at the positions `source`. The index is left behind."""
         priority = None if self.priority is None else take(self.priority, source)
-        return self.replace(store=store, priority=priority).reindexed(layout)
+        return self.replace(store=store, priority=priority)
 
     def taking_over(self, old: Self, slots: jax.Array, layout: Layout) -> Self:
         """Finishes a shard that was dealt data: it gets all else of the old one but its ids."""

@@ -153,9 +153,9 @@ def sample(
         batch_size: B, or `(K, B)` for K batches to scan over. Each is as if drawn alone: a fair
             sample, with weights normalized among its own rows. Static.
         beta: Overrides the sampler's `beta`, so that a schedule can anneal it. May be traced.
-        n: Overrides the `n` of `Transitions`, and is at most that. It may be traced: outside that
-            range, no row is then `valid`. What can be drawn still follows the view's own `n`.
-        gamma: Overrides the `gamma` of `Transitions` or `Hindsight`. May be traced.
+        n: Overrides the view's `n`, and is at most that. It may be traced: outside that range, no
+            row is then `valid`. What can be drawn still follows the view's own `n`.
+        gamma: Overrides the view's `gamma`. May be traced.
 
     Returns:
         A `Batch` with leaves `[B, ...]`, or K of them stacked as `[K, B, ...]`.
@@ -207,8 +207,9 @@ def draw(
 def update(
     buffer: Buffer, id: ArrayLike, priority: ArrayLike, *, mask: ArrayLike | None = None
 ) -> Buffer:
-    """Returns the buffer with new priorities for drawn rows. `Uniform` and `Recent` ignore them.
+    """Returns the buffer with new priorities for drawn rows.
 
+    `Uniform` and `Recent` ignore them, but under `KeepBest` they still decide what stays.
     Among repeats of an id, the largest absolute value wins. An id whose item has left since is
     ignored, and so is a NaN or infinite priority; `stats` counts both.
 

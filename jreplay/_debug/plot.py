@@ -68,7 +68,7 @@ def _draw_priorities(axes: Any, priority: np.ndarray) -> None:
 def _draw_chances(axes: Any, age: np.ndarray | None, chance: np.ndarray) -> None:
     axes.set(title="Chance of a draw", xlabel="age, in entries of a stream", ylabel="probability")
     if age is None:
-        axes.text(0.5, 0.5, "A Reservoir keeps no ages", ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, "This buffer keeps no ages", ha="center", transform=axes.transAxes)
     elif len(age):
         # Each bin spans the same whole number of ages, so that an even law looks even.
         _, bins = np.unique(age // (age.max() // _BINS + 1), return_inverse=True)

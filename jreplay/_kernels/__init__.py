@@ -31,7 +31,8 @@ from jreplay._kernels.indexing import (
 )
 from jreplay._kernels.layout import Layout
 from jreplay._kernels.order import UPKEEP_SCOPE, Order
-from jreplay._kernels.search import find_bin
+from jreplay._kernels.search import count_while, find_bin, longest_run
 from jreplay._kernels.shuffle import shuffle_prefix
-from jreplay._kernels.tree import LARGEST, SegmentTree, mass_of, set_leaves
+from jreplay._kernels.tournament import Tournament
+from jreplay._kernels.tree import LARGEST, SegmentTree, largest_mass, mass_of, set_leaves
 from jreplay._kernels.writing import finished, in_place, put_counters

@@ -102,6 +102,14 @@ class Tree(SegmentTree):
     def root(self) -> jax.Array:
         return take(self.nodes, jnp.int32(_ROOT))
 
+    @property
+    def size(self) -> int:
+        return self.leaves.size
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.leaves.ndim > 1
+
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
         tree = self.replace(leaves=put_scalars(self.leaves, leaf, value, may_repeat=True))
         if len(leaf) * _BLOCK >= len(self.leaves):  # Cheaper to visit every node once.

@@ -1,7 +1,10 @@
 """The shapes that a buffer's arrays have on each platform."""
 
+import contextlib
+import contextvars
 import enum
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from jreplay._kernels.heap_tree import Tree
@@ -26,6 +29,20 @@ class Layout(enum.Enum):
     def of(cls, device: Any = None) -> "Layout":
         """Returns the layout for a device, or for the one that new arrays go to."""
         return _BY_PLATFORM.get(platform_of(device), cls.GPU)
+
+    @classmethod
+    def default(cls) -> "Layout":
+        """Returns the layout of the buffer that is being made, or else the default device's."""
+        return _default.get() or cls.of()
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Surrounds the user's code that makes arrays for a buffer of this layout."""
+        token = _default.set(self)
+        try:
+            yield
+        finally:
+            _default.reset(token)
 
     @property
     def is_for_host(self) -> bool:
@@ -59,3 +76,4 @@ class Layout(enum.Enum):
 
 
 _BY_PLATFORM = {layout.value: layout for layout in Layout}
+_default: contextvars.ContextVar[Layout | None] = contextvars.ContextVar("layout", default=None)

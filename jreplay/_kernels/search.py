@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base import versions
 from jreplay._kernels.gpu import once
-from jreplay._kernels.indexing import ceil_div, count, iota, running_sum, take
+from jreplay._kernels.indexing import ceil_div, count, first_true, iota, running_sum, take
 from jreplay._kernels.platforms import by_platform
+from jreplay._kernels.stacks import largest_in_stack
 
 IsBefore = Callable[..., jax.Array]
 _FEW = 32
@@ -60,6 +62,57 @@ def bisect(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:
         functools.partial(search, is_before, length) for search in (_halve, _search_by_rows)
     )
     return by_platform(*sought, plain=by_halves, gpu=by_rows)
+
+
+def count_while(holds: IsBefore, limit: jax.Array, most: int, *rows: jax.Array) -> jax.Array:
+    """`bisect`, up to a `limit[B]` of each row's own, which is at most `most`.
+
+    A CPU takes only as many turns as the largest limit needs.
+    """
+
+    def is_before(i: jax.Array, limit: jax.Array, *rows: jax.Array) -> jax.Array:
+        return (i < limit) & holds(i, *rows)
+
+    def by_needed_halves(limit: jax.Array, *rows: jax.Array) -> jax.Array:
+        def narrow(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            step, found = carry
+            return step >> 1, jnp.where(
+                is_before(found + step - 1, limit, *rows), found + step, found
+            )
+
+        longest = largest_in_stack(jnp.max(limit))
+        widest = jnp.minimum(longest, 1) << jnp.maximum(31 - lax.clz(longest), 0)
+        return lax.while_loop(lambda carry: carry[0] > 0, narrow, (widest, 0 * limit))[1]
+
+    by_rows = functools.partial(_search_by_rows, is_before, most)
+    if most == 1 or not versions.can_loop_on_data():
+        return by_rows(limit, *rows)
+    return by_platform(limit, *rows, plain=by_rows, cpu=by_needed_halves)
+
+
+def longest_run(holds: IsBefore, limit: jax.Array, most: int, *rows: jax.Array) -> jax.Array:
+    """`count_while`, for a condition that may hold again after it has failed.
+
+    It tries every index up to the result, a row of them at a time.
+    """
+    width = min(most, _ROW)
+
+    def extended(found: jax.Array) -> jax.Array:
+        i = found[:, None] + iota(width)[None]
+        return found + first_true(~((i < limit[:, None]) & holds(i, *(x[:, None] for x in rows))))
+
+    found = extended(0 * limit)
+    if most <= width:
+        return found
+    if not versions.can_loop_on_data():
+        return lax.fori_loop(0, most // width, lambda _, found: extended(found), found)
+
+    def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        further = extended(carry[1])
+        return largest_in_stack(jnp.max(further - carry[1])), further
+
+    start = largest_in_stack(jnp.max(found)), found
+    return lax.while_loop(lambda carry: carry[0] == width, turn, start)[1]
 
 
 def _halve(is_before: IsBefore, length: int, *sought: jax.Array) -> jax.Array:

@@ -39,6 +39,16 @@ class SegmentTree(Node):
     def root(self) -> jax.Array:
         raise NotImplementedError
 
+    @property
+    def size(self) -> int:
+        """The leaves, padding included."""
+        raise NotImplementedError
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether `vmap` has given its arrays a leading axis."""
+        raise NotImplementedError
+
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
         """Sets leaves `[K]`. `NOWHERE` is skipped, and repeats must agree."""
         raise NotImplementedError
@@ -77,7 +87,12 @@ def mass_of(base: jax.Array, exponent: ArrayLike, positions: int) -> jax.Array:
     # XLA would turn a constant 0.5 into a square root, which rounds otherwise. A tree rebuilt from
     # a checkpoint must equal the one that was saved.
     mass = base ** jnp.where(base >= 0, exponent, base)
-    return jnp.clip(mass, 2.0**-100, 2.0 ** (127 - positions.bit_length()))
+    return jnp.clip(mass, 2.0**-100, largest_mass(positions))
+
+
+def largest_mass(leaves: int) -> float:
+    """Returns the most that each of so many leaves may hold, for their sum to have a reciprocal."""
+    return 2.0 ** (126 - leaves.bit_length())
 
 
 def strata(size: int) -> np.ndarray:

@@ -52,15 +52,24 @@ class WideTree(SegmentTree):
         top = self.levels[-1]
         return jnp.min(top) if self.least else _edges(_edges(top)[None, :, -1])[0, -1]
 
+    @property
+    def size(self) -> int:
+        return self.levels[0].size
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.levels[0].ndim > 2
+
     def set(self, leaf: jax.Array, value: jax.Array) -> Self:
-        if len(leaf) == 1:  # XLA would turn each scatter into three kernels.
-            leaf, value = jnp.append(leaf, NOWHERE), jnp.tile(value, 2)
-        levels, node = [_put(self.levels[0], leaf, value)], jnp.where(leaf == NOWHERE, 0, leaf)
+        levels, node = (
+            [put_in_rows(self.levels[0], leaf, value)],
+            jnp.where(leaf == NOWHERE, 0, leaf),
+        )
         for level in self.levels[1:]:
             below = levels[-1]
             node = _row_of(below, node)
             if len(leaf) < len(below):
-                levels.append(_put(level, node, self._parents(take(below, node))))
+                levels.append(put_in_rows(level, node, self._parents(take(below, node))))
             else:  # It is cheaper to visit every row once.
                 padding = (0, level.size - len(below))
                 parents = jnp.pad(self._parents(below), padding, constant_values=blank(self.least))
@@ -113,8 +122,10 @@ def _row_of(level: jax.Array, node: jax.Array) -> jax.Array:
     return node >> (level.shape[1].bit_length() - 1)
 
 
-def _put(level: jax.Array, node: jax.Array, value: jax.Array) -> jax.Array:
+def put_in_rows(level: jax.Array, node: jax.Array, value: jax.Array) -> jax.Array:
     """Scatters by row and column, because a TPU would copy the level to flatten it."""
+    if len(node) == 1:  # XLA would turn the scatter into three kernels.
+        node, value = jnp.append(node, NOWHERE), jnp.tile(value, 2)
     index = jnp.stack([_row_of(level, node), node & (level.shape[1] - 1)], axis=1)
     axes = lax.ScatterDimensionNumbers((), (0, 1), (0, 1))
     return lax.scatter(level, index, value, axes, mode="drop")

@@ -36,9 +36,9 @@ class Keys:
         self.words = [(self.words[0] + 1) % 2**32, self.words[1]]
 
 
-def typed(words: jax.Array) -> jax.Array:
+def typed(words: jax.Array | np.ndarray) -> jax.Array:
     """Returns the key that `Keys.next` gave, inside a program."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
 
 
 def _unique_words(is_sharded: bool) -> list[int]:

@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from jreplay._base.records import Batch
-from jreplay._core import mixing, verbs
+from jreplay._core import interleaving, mixing, verbs
 from jreplay._memory.drawing import Request
 from jreplay._memory.gate import Gate, check_timeout
 from jreplay._memory.inputs import to_host
+from jreplay._memory.keys import typed
+from jreplay._memory.options import Options
 from jreplay._memory.state import State
 
 
@@ -18,6 +21,7 @@ class Source(Protocol):
     """What mixing needs of a `Memory`."""
 
     _gate: Gate
+    _options: Options
     _state: State | None
 
     def _existing(self, method: str) -> State: ...
@@ -26,7 +30,9 @@ class Source(Protocol):
     def _drew(self, request: Request) -> None: ...
 
 
-def sample(memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, timeout: Any) -> Batch:
+def sample(
+    memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, total: Any, timeout: Any
+) -> Batch:
     """`Memory.sample_mixed`."""
     if timeout is not None:
         check_timeout(timeout, has_limit=any(memory._gate.limit for memory in memories))
@@ -40,14 +46,24 @@ def sample(memories: Sequence[Source], sizes: Any, beta: Any, batches: Any, time
         known = next((x for x in memories if x._state), memories[0])._existing("sample_mixed")
         states = [memory._state or known for memory in memories]
         configs, views = [x.stage.config for x in states], [x.view for x in states]
+        mixing.check_alike(configs, views)
+        sizes, rows = mixing.check_sizes(sizes, total, configs[0], len(configs))
         requests = {
             i: memories[i]._request(size, beta, place=i)[1]
-            for i, size in mixing.batch_sizes(mixing.check_sizes(sizes, configs, views), batches)
+            for i, size in mixing.batch_sizes(rows, batches)
+            if sizes[i]
         }
         drawn = {i: states[i].draw(request) for i, request in requests.items()}
-        batch = mixing.interleaved(drawn, configs[0], views[0]._batch_axis)
+        if total is None:
+            batch = interleaving.interleaved(drawn, configs[0], views[0]._batch_axis)
+        else:
+            shares = {i: np.int32(sizes[i]) for i in drawn}
+            samplers = {i: memories[i]._options.sampler for i in drawn}
+            key = jax.random.fold_in(typed(requests[min(drawn)].key), 1)
+            axis = views[0]._batch_axis
+            batch = interleaving.shared_out(drawn, configs[0], axis, shares, samplers, key)
         for i, request in requests.items():
-            memories[i]._drew(request)
+            memories[i]._drew(request._replace(shape=(*request.shape[:-1], sizes[i])))
         return batch
 
 

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Shape
 from jreplay._core.buffer import (
+    UNORDERED,
     Buffer,
     check_sampler,
     check_view,
@@ -30,7 +31,6 @@ from jreplay._memory.storage import check_storage
 from jreplay._samplers.base import Sampler
 from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import WhenFull
-from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
@@ -72,11 +72,13 @@ class Options:
         return {name: getattr(self, name) for name in names}
 
     def check_capacity(self, capacity: int | float | None, streams: Shape) -> int | None:
-        """Returns it rounded up. Also refuses to let a reservoir grow."""
+        """Returns it rounded up. Also refuses to grow under a rule that chooses what stays."""
         if capacity is not None:
             return check_capacity(capacity, streams, self.view) * math.prod(streams)
-        if self.rule == Reservoir.__name__:
-            raise ValueError("A Reservoir needs a capacity: with None it would never be full.")
+        if self.rule in UNORDERED:
+            raise ValueError(
+                f"A {self.rule} buffer needs a capacity: with None it would never be full."
+            )
         return None
 
     def note_cut(self, mask: np.ndarray) -> None:

@@ -19,7 +19,7 @@ from jreplay._base.pytree import PyTree
 from jreplay._base.records import Batch, Entries, Stats
 from jreplay._base.schema import LeadingAxes, Shape, check_mask
 from jreplay._base.signals import Deferred
-from jreplay._core import access, verbs
+from jreplay._core import access, neighbours, verbs
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
 from jreplay._core.config import check_streams
 from jreplay._core.mixing import check_several
@@ -425,8 +425,10 @@ class Memory:
             config = state.stage.config
             shape, *rest = verbs.check_sample(config, state.view, batch_size, beta, n, gamma)
             if not state.stage.tally.is_empty():
-                # The first rows of a sharded batch are those of the first shard.
-                drawn = self._sizes.to_draw(shape) if config.mesh is None else shape
+                # The first rows of a sharded batch are those of the first shard, and those of a
+                # user's sampler may be no fair sample either.
+                may_cut = config.mesh is None and not self._options.sampler._is_own()
+                drawn = self._sizes.to_draw(shape) if may_cut else shape
                 return state, Request(self._keys.next(place), shape, drawn, *rest)
         self._gate.check_open()  # A signal handler may have closed it.
         raise ValueError(
@@ -508,12 +510,14 @@ class Memory:
         *,
         beta: ArrayLike | None = None,
         batches: int | None = None,
+        total: int | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Draws from several memories, as `jreplay.sample_mixed` does.
 
         It raises if a memory is empty, unless its size in `sizes` is 0. It waits for each memory
-        that has `samples_per_insert`, for up to `timeout` seconds.
+        that has `samples_per_insert`, for up to `timeout` seconds. Give `total` if the sizes change
+        from call to call, and nothing is compiled again.
 
         Examples:
             >>> offline, online = jreplay.Memory(10), jreplay.Memory(10)
@@ -522,8 +526,8 @@ class Memory:
             >>> print(jreplay.Memory.sample_mixed((offline, online), (2, 2)).data)
             [1 2 1 2]
         """
-        check_untraced(beta)
-        return mixing.sample(_check_memories(memories), sizes, beta, batches, timeout)
+        check_untraced(beta, sizes)
+        return mixing.sample(_check_memories(memories), sizes, beta, batches, total, timeout)
 
     @staticmethod
     def update_mixed(
@@ -550,6 +554,29 @@ class Memory:
             if self._options.view._reads_at_random:
                 self._keys.advance()
             return batch
+
+    def newest(self, count: int = 1) -> jax.Array:
+        """Returns the ids of each stream's newest entries, as `jreplay.newest` does."""
+        check_untraced()
+        with self._gate.alone():
+            state = self._existing("newest")
+            count = neighbours.check_newest(state.config, count)
+            return state.ask(neighbours.newest_ids, count=count)
+
+    def shift(self, id: ArrayLike, steps: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """Returns the ids of neighbouring entries and their distances, as `jreplay.shift` does."""
+        check_untraced(id, steps)
+        with self._gate.alone():
+            state = self._existing("shift")
+            id, steps, reach = neighbours.check_shift(state.config, id, steps)
+            return state.ask(neighbours.shifted_ids, id, steps, reach=reach)
+
+    def remove(self, id: ArrayLike) -> None:
+        """Takes out these items, or their whole episodes, as `jreplay.remove` does."""
+        check_untraced(id)
+        with self._gate.alone():
+            self._gate.settle()
+            self._options.note_cut(self._existing("remove").remove(verbs.check_id(id)))
 
     def rewrite(self, id: ArrayLike, values: PyTree, *, mask: ArrayLike | None = None) -> None:
         """Replaces stored fields, as `jreplay.rewrite` does."""

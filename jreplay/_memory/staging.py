@@ -64,7 +64,7 @@ class Stage:
         self._structure: Any = jax.tree.structure(buffer)
         self.config, self.devices = config_of(buffer), self._leaves[0].sharding.addressable_devices
         self.is_on_host = self.config.layout.is_for_host
-        self.uses_priorities = state_of(buffer).sampler._uses_priorities
+        self.uses_priorities = state_of(buffer).uses_priorities
         self._programs: dict[Plan, Program] = {}
         self._repeats: collections.Counter[Plan] = collections.Counter()
 

@@ -204,6 +204,17 @@ class State:
         self._recount(is_empty=True)
         self._sweep()
 
+    def remove(self, id: Any) -> np.ndarray:
+        """Flags the streams that lose an open episode. Like a resize, it donates nothing."""
+        stage, id = self.stage, to_host(id).reshape(-1, 2)
+        state_of(stage.buffer()).store.check_remove()
+        was_open = stage.tally.open_streams()
+        if len(id):
+            stage.adopt(stage.run(read(resizing.without, padded(id, usual_rows(len(id))))))
+            self._recount()
+            self._sweep()
+        return was_open & ~stage.tally.open_streams()
+
     def truncate(self, mask: np.ndarray) -> None:
         if self.stage.is_episodic:
             self.stage.truncate(mask)
@@ -224,9 +235,9 @@ class State:
 
     # Reading
 
-    def ask(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Returns `function(buffer, *args)`."""
-        return self._delivered(self.stage.run(read(function, *self._here(args))))
+    def ask(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+        """Returns `function(buffer, *args, **static)`."""
+        return self._delivered(self.stage.run(read(function, *self._here(args), **static)))
 
     def draw(self, request: Request) -> Batch:
         key, shape, drawn, beta, overrides = request
@@ -235,8 +246,7 @@ class State:
             self.stage.run()
         batch = self.stage.run(read(drawing.draw, key, beta, overrides, shape=drawn))
         if drawn != shape:
-            sampler = state_of(self.stage.buffer()).sampler
-            normalize = getattr(sampler, "normalize", "batch") == "batch"
+            normalize = state_of(self.stage.buffer()).sampler._normalizes_batch
             with self.stage.shielded():
                 batch = drawing.cut(batch, shape[0], self.view._batch_axis, normalize=normalize)
         return self._delivered(batch)

@@ -45,6 +45,13 @@ class Tally:
     def pop(self, count: int) -> None:
         self._taken = np.maximum(self.used() - count, 0)
 
+    def open_streams(self) -> np.ndarray:
+        """Flags the streams whose last episode has not ended."""
+        return np.array([self.is_open(stream) for stream in range(self._streams)])
+
+    def is_open(self, stream: int) -> bool:
+        return False
+
     def used(self) -> np.ndarray:
         """The slots in use in each stream."""
         return np.minimum(self._taken, np.full(self._streams, self._slots))
@@ -120,7 +127,7 @@ class Episodes:
         starts, length = self._starts, steps - self.closed
         if length:
             starts.append(starts[-1] + length + 1)
-            self._before.append(self._before[-1] + ceil_div(length, self._extent.stride))
+            self._before.append(self._before[-1] + self._extent.entries_of(length))
             self.closed = steps
             if starts[half := len(starts) // 2] <= starts[-1] - slots:
                 del starts[:half], self._before[:half]
@@ -148,7 +155,8 @@ class Episodes:
     def _entries_before(self, row: int) -> int:
         starts = self._starts
         episode = bisect.bisect_right(starts, row) - 1
-        return self._before[episode] + ceil_div(row - starts[episode], self._extent.stride)
+        entries = self._before[episode] + self._extent.entries_before(row - starts[episode])
+        return min(entries, self._before[episode + 1]) if episode + 1 < len(starts) else entries
 
 
 class TapeTally(Tally):
@@ -184,7 +192,6 @@ class TapeTally(Tally):
                 episodes.close(steps, self._slots)
 
     def is_open(self, stream: int) -> bool:
-        """Whether the stream's last episode has not ended."""
         steps = self._taken if isinstance(self._taken, int) else self._taken[stream]
         return bool(steps > self._episodes[stream].closed)
 

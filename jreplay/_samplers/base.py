@@ -1,20 +1,25 @@
-"""What the verbs ask of a sampler, and what the samplers that use priorities share.
+"""The protocol of samplers, and what the verbs add to it.
 
-A sampler's *index* is any pytree that helps it to draw. Checkpoints hold the sampler's own fields
-and the raw priorities, so the index must follow from those.
+A sampler's *state* is any pytree that helps it to draw. Checkpoints hold the sampler's own fields
+and the raw priorities, so the state must follow from those.
 """
 
+import abc
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax import lax
 
-from jreplay._base import checks
-from jreplay._base.peers import Peers
-from jreplay._base.pytree import Setting, static
-from jreplay._kernels import Layout
+from jreplay._base.peers import Peers, mark_varying
+from jreplay._base.pytree import PyTree, Setting
+from jreplay._base.records import Entries
+from jreplay._kernels import Layout, put
+from jreplay._samplers import subclasses
 from jreplay._stores.ring import Ring
+
+_TRIAL_BATCHES, _TRIAL_SIZE = 64, 4096
+"""The draws from which `plot` estimates a law that only the user knows."""
 
 
 class Draw(NamedTuple):
@@ -26,96 +31,168 @@ class Draw(NamedTuple):
     weight: jax.Array
 
 
-class Sampler(Setting):
-    """The type of `Uniform`, `Prioritized`, `Ranked` and `Recent`, for annotations.
+class Sampler(Setting, abc.ABC):
+    """Decides which entries are drawn. For a law of your own, subclass it and write three methods.
 
-    Its methods are private, so subclasses of your own are not supported.
+    They are pure, and run under `jit`. They name entries by their *positions*: with `slots` in each
+    stream, stream s has those from `s * slots` on. Each shard of a buffer numbers its own. The
+    buffer adds the ids, marks any draw of an empty position as not valid, and works out the
+    weights `(size * probability) ** -beta`, divided by the largest in the batch.
+
+    Declare settings as annotated fields, as in a dataclass. Those of type `int`, `bool`, `str`,
+    `tuple` or `Callable` are static, and the others may be traced. `beta` is 0 unless you declare
+    it, or pass it to `sample`.
 
     Examples:
-        >>> isinstance(jreplay.Prioritized(), jreplay.Sampler)
-        True
+        >>> class Clipped(jreplay.Sampler):
+        ...     floor: float = 1.0
+        ...
+        ...     def init(self, size):
+        ...         return jreplay.SumTree.empty(size)
+        ...
+        ...     def refresh(self, state, position, entries):
+        ...         mass = jnp.maximum(entries.priority, self.floor)
+        ...         return state.set(position, jnp.where(entries.valid, mass, 0))
+        ...
+        ...     def draw(self, state, key, count):
+        ...         return state.draw(key, count)
+        >>> buffer = jreplay.init(0, 10, sampler=Clipped())
+        >>> buffer = jreplay.extend(buffer, jnp.arange(2), priority=jnp.array([0.1, 3.0]))
+        >>> print(jnp.sort(jreplay.sample(buffer, key, 4).probability))
+        [0.25 0.75 0.75 0.75]
     """
 
-    _uses_priorities: ClassVar[bool] = False
+    _uses_priorities: ClassVar[bool] = True
     _uses_ages: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls._check_subclass()
+        super().__init_subclass__()
+
+    @abc.abstractmethod
+    def init(self, size: int) -> PyTree:
+        """Returns the state for so many positions, of which none can be drawn yet."""
+
+    @abc.abstractmethod
+    def refresh(self, state: PyTree, position: jax.Array, entries: Entries) -> PyTree:
+        """Returns the state after it has taken note of what some positions hold now.
+
+        It hears of each entry that becomes drawable, gets a priority or leaves. `load`, `resize`
+        and `remove` build the state anew in one call, so it must depend on nothing else.
+
+        Args:
+            state: What `init` or the last call returned.
+            position: `int32[K]`. Some may repeat, or lie past the end, so write to them with `set`.
+            entries: One row for each position, without `age`. Give no chance to those that are not
+                `valid`.
+        """
+
+    @abc.abstractmethod
+    def draw(self, state: PyTree, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns positions `[count]`, and the probability of each: 0 if there is none to draw."""
+
+    @classmethod
+    def _is_own(cls) -> bool:
+        """Whether the user wrote the class. Nothing is then known of the order of its draws."""
+        return not cls.__module__.startswith("jreplay.")
+
+    @classmethod
+    def _check_subclass(cls) -> None:
+        """Runs before the class becomes a dataclass."""
+        if cls._is_own():
+            subclasses.declare_fields(cls)
+
+    @property
+    def _normalizes_batch(self) -> bool:
+        """Whether the largest weight in a batch is made 1."""
+        return True
 
     def _checked(self) -> Self:
         """Returns the sampler with its settings validated and in their stored dtypes."""
-        raise NotImplementedError
+        return subclasses.with_checked_fields(self)
 
-    def _empty(self, ring: Ring, layout: Layout) -> Any:
-        """The index of a ring of this shape with nothing to draw."""
-        return None
+    def _empty(self, ring: Ring, layout: Layout) -> PyTree:
+        """The state of a ring of this shape with nothing to draw."""
+        with layout.as_default():
+            return subclasses.checked_state(self, self.init(ring.positions))
 
     def _refresh(
-        self, index: Any, position: jax.Array, priority: jax.Array, ready: jax.Array | None
-    ) -> Any:
-        """Takes note of the present state of positions `[K]`, which may repeat or be `NOWHERE`.
+        self, state: PyTree, position: jax.Array, entries: Entries, *, is_update: bool
+    ) -> PyTree:
+        """`refresh`. In an update, all the entries could be drawn before and still can."""
+        refreshed = self.refresh(state, position, subclasses.without_age(entries))
+        return subclasses.checked_state(self, refreshed, like=state)
 
-        `priority` is that of all positions. `ready[K]` says which of these can be drawn; None
-        means that all of them could and still can.
-        """
-        return index
-
-    def _initial_priority(self, index: Any, peers: Peers) -> jax.Array | None:
+    def _initial_priority(self, state: PyTree, peers: Peers) -> jax.Array | None:
         """The priority of a new entry, if it is not the largest ever accepted."""
         return None
 
-    def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
+    def _masses(self, state: PyTree, ring: Ring, priority: jax.Array | None) -> jax.Array:
         """Numbers in proportion to the chances of all positions. Only the ready ones count."""
-        raise NotImplementedError
+        keys = jax.random.split(jax.random.key(0), _TRIAL_BATCHES)
+        position, chance = lax.map(lambda key: self._choose(state, ring, key, _TRIAL_SIZE), keys)
+        zeros = mark_varying(jnp.zeros(ring.positions, jnp.float32), like=ring.held)
+        return put(zeros, position, (chance > 0).astype(jnp.float32), "add")
 
-    def _rewritten(self, index: Any) -> list[Any]:
-        """The arrays of the index that every refresh writes anew, by design."""
+    def _rewritten(self, state: PyTree) -> list[Any]:
+        """The arrays of the state that every refresh writes anew, by design."""
         return []
 
+    def _choose(
+        self, state: PyTree, ring: Ring, key: jax.Array, size: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """`draw`, with a chance of 0 wherever the user's law names what cannot be drawn."""
+        drawn = self.draw(state, key, size)
+        if not self._is_own():
+            return drawn
+        position, chance = subclasses.checked_draw(self, drawn, size)
+        return position, jnp.where(ring.is_ready(position) & jnp.isfinite(chance), chance, 0)
+
     def _draw(
-        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
+        self, state: PyTree, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:
-        raise NotImplementedError
+        position, chance = self._choose(state, ring, key, size)
+        beta = getattr(self, "beta", 0.0) if beta is None else beta
+        return weighted(position, chance, chance > 0, rarest_drawn(chance, peers), beta, peers)
 
 
-class WeightedSampler(Sampler):
-    """A sampler whose bias is corrected by importance weights."""
+class BuiltIn(Sampler):
+    """One of the package's own. For speed, it may do without some of the public methods."""
 
-    _uses_priorities: ClassVar[bool] = True
+    @classmethod
+    def _check_subclass(cls) -> None:
+        """Refuses a method that would never be called. All fields stay as they were declared."""
+        for name in ("init", "refresh", "draw") if cls._is_own() else ():
+            inherited = getattr(super(cls, cls), name)
+            if name in vars(cls) and inherited is getattr(BuiltIn, name):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called, because the sampler that it "
+                    "extends works without one. Subclass jreplay.Sampler or Prioritized."
+                )
 
-    alpha: ArrayLike
-    beta: ArrayLike
-    stratified: bool = static(default=True)
-    normalize: str = static(default="batch")
-
-    def _checked(self) -> Self:
-        return self.replace(
-            alpha=checks.real_number("alpha", self.alpha),
-            beta=checks.real_number("beta", self.beta),
-            stratified=checks.switch("stratified", self.stratified),
-            normalize=checks.one_of("normalize", self.normalize, "batch", "buffer", "none"),
+    def _lacks(self, name: str) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} works without the method {name}. Build a sampler of your own "
+            "on SumTree or Prioritized."
         )
 
-    def _choose(self, index: Any, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-        """Returns positions `[size]` and their chances, which are 0 if there is nothing to draw."""
-        raise NotImplementedError
+    def init(self, size: int) -> PyTree:
+        raise self._lacks("init")
 
-    def _rarest(self, index: Any) -> jax.Array:
-        """The smallest positive chance of any position, if there is one."""
-        raise NotImplementedError
+    def refresh(self, state: PyTree, position: jax.Array, entries: Entries) -> PyTree:
+        raise self._lacks("refresh")
 
-    def _draw(
-        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
-    ) -> Draw:
-        position, chance = self._choose(index, key, size)
-        valid = chance > 0
-        if self.normalize == "batch":
-            unit = rarest_drawn(chance, peers)
-        elif self.normalize == "buffer":
-            unit = peers.min(self._rarest(index))
-            # This is always true, but it makes the next update wait for this read of the index.
-            # Otherwise XLA would copy the index.
-            valid &= unit >= 0
-        else:
-            unit = peers.count / peers.sum(ring.size()).astype(jnp.float32)
-        return weighted(position, chance, valid, unit, self.beta if beta is None else beta, peers)
+    def draw(self, state: PyTree, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        raise self._lacks("draw")
+
+
+class Stateless(BuiltIn):
+    """A sampler that ignores priorities, and draws from the ring's counters alone."""
+
+    _uses_priorities: ClassVar[bool] = False
+
+    def _empty(self, ring: Ring, layout: Layout) -> None:
+        return None
 
 
 def rarest_drawn(chance: jax.Array, peers: Peers) -> jax.Array:

@@ -9,20 +9,21 @@ from jax.typing import ArrayLike
 from jreplay._base import checks
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import LARGEST, Layout, SegmentTree, mass_of, set_leaves, take
-from jreplay._samplers.base import WeightedSampler
+from jreplay._base.records import Entries
+from jreplay._kernels import LARGEST, Layout, SegmentTree, mass_of, set_leaves
+from jreplay._samplers.weighted import WeightedSampler
 from jreplay._stores.ring import Ring
 
 
 class Masses(Node):
-    """The index of `Prioritized`. Only `normalize="buffer"` pays for the tree of minima."""
+    """The state of `Prioritized`. Only `normalize="buffer"` pays for the tree of minima."""
 
     sums: SegmentTree
     minima: SegmentTree | None
 
 
 class MassesAndMaxima(Masses):
-    """The index under `initial="max_stored"`. The least negated priority is the largest one."""
+    """The state under `initial="max_stored"`. The least negated priority is the largest one."""
 
     negated: SegmentTree
 
@@ -62,47 +63,46 @@ class Prioritized(WeightedSampler):
         initial = checks.one_of("initial", self.initial, "max_ever", "max_stored")
         return super()._checked().replace(eps=checks.real_number("eps", self.eps), initial=initial)
 
-    def _empty(self, ring: Ring, layout: Layout) -> Masses:
-        minima = layout.tree(ring.positions, least=True) if self.normalize == "buffer" else None
-        sums = layout.tree(ring.positions)
+    def init(self, size: int) -> Masses:
+        layout = Layout.default()
+        minima = layout.tree(size, least=True) if self.normalize == "buffer" else None
+        sums = layout.tree(size)
         if self.initial == "max_ever":
             return Masses(sums=sums, minima=minima)
-        negated = layout.tree(ring.positions, least=True)
-        return MassesAndMaxima(sums=sums, minima=minima, negated=negated)
+        return MassesAndMaxima(sums=sums, minima=minima, negated=layout.tree(size, least=True))
 
-    def _refresh(
-        self, index: Masses, position: jax.Array, priority: jax.Array, ready: jax.Array | None
-    ) -> Masses:
-        def leaves(index: Masses, position: jax.Array, ready: jax.Array | None) -> Masses:
-            raw = take(priority, position)
+    def refresh(self, state: Masses, position: jax.Array, entries: Entries) -> Masses:
+        def leaves(state: Masses, _: jax.Array, raw: jax.Array, valid: jax.Array) -> Masses:
             base = raw + self.eps
-            drawn = base > 0 if ready is None else ready & (base > 0)
-            mass = mass_of(base, self.alpha, len(priority))
-            minima = index.minima and jnp.where(drawn, mass, LARGEST)
-            values = index.replace(sums=jnp.where(drawn, mass, 0), minima=minima)
-            if not isinstance(index, MassesAndMaxima):
+            drawn = valid & (base > 0)
+            mass = mass_of(base, self.alpha, state.sums.size)
+            minima = state.minima and jnp.where(drawn, mass, LARGEST)
+            values = state.replace(sums=jnp.where(drawn, mass, 0), minima=minima)
+            if not isinstance(state, MassesAndMaxima):
                 return values
             # The root is never NaN. Asking makes this write wait until the last one has read the
             # tree. Otherwise XLA would copy it.
-            drawn &= ~jnp.isnan(index.negated.root)
+            drawn &= ~jnp.isnan(state.negated.root)
             return values.replace(negated=jnp.where(drawn, -raw, LARGEST))
 
-        return set_leaves(index, leaves, position, ready)
+        return set_leaves(state, leaves, position, entries.priority, entries.valid)
 
-    def _initial_priority(self, index: Masses, peers: Peers) -> jax.Array | None:
-        if not isinstance(index, MassesAndMaxima):
+    def draw(self, state: Masses, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        return state.sums.draw(key, count, self.stratified)
+
+    def _initial_priority(self, state: Masses, peers: Peers) -> jax.Array | None:
+        if not isinstance(state, MassesAndMaxima):
             return None
-        least = peers.min(index.negated.root)
+        least = peers.min(state.negated.root)
         return jnp.where(least > 0, 1, jnp.abs(least))
 
-    def _masses(self, index: Masses, ring: Ring, priority: jax.Array | None) -> jax.Array:
+    def _masses(self, state: Masses, ring: Ring, priority: jax.Array | None) -> jax.Array:
+        if self._is_own():
+            return super()._masses(state, ring, priority)
         assert priority is not None
         base = priority + self.eps
-        return jnp.where(base > 0, mass_of(base, self.alpha, len(priority)), 0)
+        return jnp.where(base > 0, mass_of(base, self.alpha, state.sums.size), 0)
 
-    def _choose(self, index: Masses, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-        return index.sums.draw(key, size, self.stratified)
-
-    def _rarest(self, index: Masses) -> jax.Array:
-        assert index.minima is not None
-        return index.minima.root / index.sums.root
+    def _rarest(self, state: Masses) -> jax.Array:
+        assert state.minima is not None
+        return state.minima.root / state.sums.root

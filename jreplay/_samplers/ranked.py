@@ -6,13 +6,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jreplay._base.pytree import Node, static
-from jreplay._kernels import NOWHERE, Layout, Order, SegmentTree, iota, mass_of, put, take
-from jreplay._samplers.base import WeightedSampler
+from jreplay._base.records import Entries
+from jreplay._kernels import NOWHERE, Layout, Order, SegmentTree, iota, mass_of, put
+from jreplay._samplers.weighted import WeightedSampler
 from jreplay._stores.ring import Ring
 
 
 class Ranking(Node):
-    """The index of `Ranked`: a tree draws a rank, and the order says who has it."""
+    """The state of `Ranked`: a tree draws a rank, and the order says who has it."""
 
     order: Order
     law: SegmentTree
@@ -58,31 +59,30 @@ class Ranked(WeightedSampler):
         return Ranking(order=order, law=law, streams=ring.streams, slots=ring.slots)
 
     def _refresh(
-        self, index: Ranking, position: jax.Array, priority: jax.Array, ready: jax.Array | None
+        self, state: Ranking, position: jax.Array, entries: Entries, *, is_update: bool
     ) -> Ranking:
-        present = jnp.bool_(True) if ready is None else ready
-        transposed = _transposed(position, index.streams, index.slots)
-        order = index.order.set(transposed, take(priority, position), present)
-        if ready is None:
-            return index.replace(order=order)
+        transposed = _transposed(position, state.streams, state.slots)
+        order = state.order.set(transposed, entries.priority, entries.valid)
+        if is_update:
+            return state.replace(order=order)
         # The law depends on the size alone, which K positions change by K at most.
-        rank = jnp.minimum(index.order.size, order.size) + iota(len(position))
+        rank = jnp.minimum(state.order.size, order.size) + iota(len(position))
         mass = jnp.where(rank < order.size, self._mass(rank + 1), 0)
-        law = index.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
-        return index.replace(order=order, law=law)
+        law = state.law.set(jnp.where(rank < len(order.key), rank, NOWHERE), mass)
+        return state.replace(order=order, law=law)
 
-    def _masses(self, index: Ranking, ring: Ring, priority: jax.Array | None) -> jax.Array:
+    def _masses(self, state: Ranking, ring: Ring, priority: jax.Array | None) -> jax.Array:
         rank = iota(ring.positions)
-        position = _transposed(index.order.at(rank), index.slots, index.streams)
-        position = jnp.where(rank < index.order.size, position, NOWHERE)
+        position = _transposed(state.order.at(rank), state.slots, state.streams)
+        position = jnp.where(rank < state.order.size, position, NOWHERE)
         return put(jnp.zeros(ring.positions, jnp.float32), position, self._mass(rank + 1))
 
-    def _rewritten(self, index: Ranking) -> list[jax.Array]:
-        return jax.tree.leaves(index.order.first_level)
+    def _rewritten(self, state: Ranking) -> list[jax.Array]:
+        return jax.tree.leaves(state.order.first_level)
 
-    def _choose(self, index: Ranking, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-        rank, chance = index.law.draw(key, size, self.stratified)
-        return _transposed(index.order.at(rank), index.slots, index.streams), chance
+    def draw(self, state: Ranking, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        rank, chance = state.law.draw(key, count, self.stratified)
+        return _transposed(state.order.at(rank), state.slots, state.streams), chance
 
-    def _rarest(self, index: Ranking) -> jax.Array:
-        return self._mass(jnp.maximum(index.order.size, 1)) / index.law.root
+    def _rarest(self, state: Ranking) -> jax.Array:
+        return self._mass(jnp.maximum(state.order.size, 1)) / state.law.root

@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
 from jreplay._kernels import find_bin, iota, take
-from jreplay._samplers.base import Draw, Sampler, rarest_drawn, weighted
+from jreplay._samplers.base import Draw, Stateless, rarest_drawn, weighted
 from jreplay._stores.ring import Ring
 
 _TICKETS = 2**30
 """The streams share so many tickets by their masses. Integers add up exactly, however many."""
 
 
-class Recent(Sampler):
+class Recent(Stateless):
     """Draws position i in proportion to `0.5 ** (age[i] / half_life)`.
 
     The age counts the entries written to the same stream since. It keeps no tree and ignores
@@ -63,11 +63,11 @@ class Recent(Sampler):
         """The least age that can be drawn. Masses count from it, so that not all can underflow."""
         return jnp.min(jnp.where(ring.ready > 0, ring.held - ring.ready, ring.slots))
 
-    def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
+    def _masses(self, state: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
         return self._decay(ring.age_of(iota(ring.positions)) - self._youngest(ring))
 
     def _draw(
-        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
+        self, state: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:
         _, stream_key, age_key = jax.random.split(key, 3)  # The view may get the first.
         newest = self._decay(jnp.maximum(ring.held - ring.ready - self._youngest(ring), 0))

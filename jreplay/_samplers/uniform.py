@@ -11,11 +11,11 @@ from jreplay._base import checks, random_bits
 from jreplay._base.peers import Peers
 from jreplay._base.pytree import static
 from jreplay._kernels import iota, shuffle_prefix
-from jreplay._samplers.base import Draw, Sampler
+from jreplay._samplers.base import Draw, Stateless
 from jreplay._stores.ring import Ring
 
 
-class Uniform(Sampler):
+class Uniform(Stateless):
     """Every drawable position is equally likely, and has weight 1. The default sampler.
 
     In a sharded buffer each shard draws an equal part of the batch, and the weights correct for
@@ -43,11 +43,15 @@ class Uniform(Sampler):
         arguments = super()._arguments(static=static)
         return arguments | {"replace": vars(self)["replace"]} if static else arguments
 
-    def _masses(self, index: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
+    @property
+    def _normalizes_batch(self) -> bool:
+        return False
+
+    def _masses(self, state: Any, ring: Ring, priority: jax.Array | None) -> jax.Array:
         return jnp.ones(ring.positions, jnp.float32)
 
     def _draw(
-        self, index: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
+        self, state: Any, ring: Ring, key: jax.Array, size: int, beta: Any, peers: Peers
     ) -> Draw:
         stored, words = ring.size(), random_bits.rows_of_words(key, 2, size)
         if self.replace:

@@ -1,6 +1,7 @@
 """What is static about a buffer, as JSON and back."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from jreplay._base.pytree import Setting
 from jreplay._base.schema import Schema
 from jreplay._core.buffer import Buffer, config_of, stack_shape, state_of
 from jreplay._core.config import Config, layout_on
+from jreplay._samplers.base import Sampler
 from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.ranked import Ranked
 from jreplay._samplers.recent import Recent
@@ -16,7 +18,7 @@ from jreplay._samplers.uniform import Uniform
 from jreplay._saving import earlier, structure
 from jreplay._saving.arrays import WHEN_FULL
 from jreplay._saving.structure import Json, check_known
-from jreplay._views.base import View
+from jreplay._views.chunks import Chunks
 from jreplay._views.hindsight import Hindsight
 from jreplay._views.items import Items
 from jreplay._views.sequences import Sequences
@@ -30,6 +32,7 @@ _SETTINGS = (
     Items,
     Transitions,
     Sequences,
+    Chunks,
     Hindsight,
     Windows,
     Uniform,
@@ -37,6 +40,8 @@ _SETTINGS = (
     Ranked,
     Recent,
 )
+_OWN = "your own "
+"""Begins the name of a user's class in a checkpoint, so that none is mistaken for one of ours."""
 
 
 def describe(buffer: Buffer, *, with_code: bool = False) -> Json:
@@ -47,14 +52,26 @@ def describe(buffer: Buffer, *, with_code: bool = False) -> Json:
         "stacked": list(stack_shape(buffer)),
         "streams": list(config.streams),
         "slots": config.slots,
-        "view": _describe_setting(state.view),
-        "sampler": _describe_setting(state.sampler),
+        "view": _describe_setting(state.view, with_code),
+        "sampler": _describe_setting(state.sampler, with_code),
         "when_full": config.when_full,
     }
 
 
-def _describe_setting(setting: Setting) -> Json:
-    return {"type": type(setting).__name__} | setting._arguments(static=True)
+def _describe_setting(setting: Setting, with_code: bool = False) -> Json:
+    arguments = setting._arguments(static=True)
+    if not with_code:
+        arguments = {name: _plain(value) for name, value in arguments.items()}
+    return {"type": type(setting).__name__} | arguments
+
+
+def _plain(value: Any) -> Any:
+    """Returns what JSON can hold of a static argument. A user's may be a tuple or a function."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def own_classes(buffer: Buffer) -> Classes:
@@ -63,19 +80,50 @@ def own_classes(buffer: Buffer) -> Classes:
     return tuple(kind for kind in map(type, (state.view, state.sampler)) if kind not in _SETTINGS)
 
 
-def check_own_types(buffer: Buffer) -> None:
-    """Refuses a user's subclass of a setting: `load` could not rebuild it, or would mistake it."""
-    for kind in own_classes(buffer):
-        raise foreign_class("view" if issubclass(kind, View) else "sampler", kind.__name__)
+def own_sampler(buffer: Buffer) -> Classes:
+    """Returns the class of its sampler, if that is the user's own."""
+    return tuple(kind for kind in own_classes(buffer) if issubclass(kind, Sampler))
+
+
+def for_checkpoint(buffer: Buffer, described: Json) -> Json:
+    """Marks a user's sampler in the description. Refuses a view that `load` could not rebuild."""
+    state = state_of(buffer)
+    if type(state.view) not in _SETTINGS:
+        raise foreign_class("view", type(state.view).__name__)
+    return described | {"sampler": _sampler_in_checkpoint(buffer)}
+
+
+def _sampler_in_checkpoint(buffer: Buffer) -> Json:
+    described = _describe_setting(sampler := state_of(buffer).sampler)
+    return described | {"type": _OWN + described["type"]} if sampler._is_own() else described
+
+
+def with_sampler_of(like: Buffer | None, saved: Json) -> Json:
+    """The inverse of `for_checkpoint`. A checkpoint holds no code, so that comes from `like`."""
+    sampler = None if like is None else state_of(like).sampler
+    if not saved["sampler"]["type"].startswith(_OWN) and not (sampler and sampler._is_own()):
+        return saved
+    found = _as_call(saved["sampler"])
+    if like is None or sampler is None:
+        raise ValueError(
+            f"The sampler was saved as {found}, and a checkpoint holds no code. Pass like=, a "
+            "buffer that is made with that sampler."
+        )
+    if (wanted := _sampler_in_checkpoint(like))["type"] != saved["sampler"]["type"]:
+        raise ValueError(
+            f"like does not match the checkpoint: sampler was saved as {found}, but like has "
+            f"{_as_call(wanted)}. Use with_sampler after loading."
+        )
+    # The sampler's state is built anew, so its static fields may have changed since.
+    return saved | {"sampler": _describe_setting(sampler, with_code=True)}
 
 
 def foreign_class(role: str, name: str) -> TypeError:
-    """Returns the error for saving a setting of a user's own class."""
-    fix = "Call with_sampler" if role == "sampler" else "Make the buffer"
+    """Returns the error for saving a view or rule of a user's own class."""
     return TypeError(
         f"The buffer's {role} is your own class {name}, which load could not rebuild because a "
-        f"checkpoint holds no code. {fix} with one of jreplay's own classes, or save the buffer "
-        "inside your train state with Orbax."
+        "checkpoint holds no code. Make the buffer with one of jreplay's own classes, or save the "
+        "buffer inside your train state with Orbax."
     )
 
 
@@ -141,16 +189,17 @@ def difference(saved: Json, like: Json) -> str | None:
     return structure.difference(saved["item"], like["item"])
 
 
-def _as_typed(description: Json) -> Json:
-    def call(setting: Json) -> str:
-        given = (f"{name}={value!r}" for name, value in setting.items() if name != "type")
-        return f"{setting['type']}({', '.join(given)})"
+def _as_call(setting: Json) -> str:
+    given = (f"{name}={_plain(value)!r}" for name, value in setting.items() if name != "type")
+    return f"{setting['type']}({', '.join(given)})"
 
+
+def _as_typed(description: Json) -> Json:
     return {
         "the shape of the stack": tuple(description["stacked"]),
         "streams": tuple(description["streams"]),
         "capacity": math.prod(description["streams"]) * description["slots"],
-        "view": call(description["view"]),
-        "sampler": call(description["sampler"]),
+        "view": _as_call(description["view"]),
+        "sampler": _as_call(description["sampler"]),
         "when_full": description["when_full"],
     }

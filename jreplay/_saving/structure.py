@@ -12,13 +12,22 @@ import jax.numpy as jnp
 
 from jreplay._base import versions
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch, HindsightTransition, Sequence, Stats, Step, Transition
+from jreplay._base.records import (
+    Batch,
+    Chunk,
+    HindsightTransition,
+    Sequence,
+    Stats,
+    Step,
+    Transition,
+)
 from jreplay._base.schema import Field, is_key
 
 Json = dict[str, Any]
 
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Step, Transition, HindsightTransition, Sequence, Batch, Stats)
+    kind.__name__: kind
+    for kind in (Step, Transition, HindsightTransition, Sequence, Chunk, Batch, Stats)
 }
 _PLAIN = (str, int, float, bool, type(None))
 _NODES = ("none", "array", "flag", "key", "dict", "list", "tuple", "other", *_RECORDS)

@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
     Args:
         path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
         buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`. One that `load`
-            could not rebuild, such as one with your own subclass of a sampler, is refused.
+            could not rebuild is refused.
 
     Examples:
         >>> import tempfile
@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
         like: A buffer made with the same arguments to `init`, but for `sharding`, which decides
             where the result goes. Its values are not read, so one from `jax.eval_shape` will do.
             Without it the result is not sharded, and items may be made only of dicts, lists,
-            tuples and this package's records.
+            tuples and this package's records. A `Sampler` of your own also comes from `like`.
 
     Raises:
         OSError: There is no checkpoint, or it cannot be opened.
@@ -85,7 +85,6 @@ def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | Non
     """Saves a buffer, and what a `Memory` knows besides."""
     root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
-    description.check_own_types(buffer)
     placement = Placement.of(buffer)
     if placement.processes != jax.process_count():
         raise ValueError(
@@ -96,8 +95,10 @@ def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | Non
     with Deferred(interruptible=True), undisturbed(), contextlib.ExitStack() as stack:
         source = Source.of(buffer)
         content = source.describe(offload.outer(placement.config) if offload else placement.config)
+        content["buffer"] = description.for_checkpoint(buffer, content["buffer"])
         content = json.loads(json.dumps(content | {"memory": memory}, default=np.ndarray.tolist))
-        source.check_loadable(content)
+        as_loaded = content | {"buffer": description.with_sampler_of(buffer, content["buffer"])}
+        source.check_loadable(as_loaded, description.own_classes(buffer))
         token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
         data = folder.data_folder(root, token)
 
@@ -126,13 +127,14 @@ def read(
         manifest = folder.read_manifest(root)
         claims.check(root, manifest)
         description.check_names(manifest["buffer"])
-        saved = description.complete(manifest["buffer"])
+        own = () if like is None else description.own_sampler(like)
+        saved = description.complete(description.with_sampler_of(like, manifest["buffer"]), own)
         claims.check_window(root, saved)
         saved = saved if like is None else description.with_joins_of(like, saved)
         memory, checksums, data = manifest["memory"], manifest["parts"], root / manifest["data"]
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
         has_priorities, plan = "priority" in checksums["slots-0"], parts_in(manifest)
-        outline = Outline.of(manifest | {"buffer": saved}, placement, has_priorities)
+        outline = Outline.of(manifest | {"buffer": saved}, placement, has_priorities, own)
         expected, offload = outline.shapes_of(plan), None
         for name in reversed(expected):  # A false count of slots shows in the last part.
             check_known("array", checksums[name], expected[name])

@@ -21,10 +21,13 @@ class Store(Saved):
     rule = Rule()
     """Only a `Table` can have another rule, and so only there is this a field."""
 
-    def write(self, items: PyTree, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
+    def write(
+        self, items: PyTree, mask: jax.Array, cuts: Cuts | None, priority: jax.Array | None
+    ) -> tuple[Self, WriteResult]:
         """Stores items `[T, streams, ...]`, exactly as T single writes would.
 
         A store that knows of episodes may get `cuts`, which say where to end them without a flag.
+        It gets the items' `priority` if its rule uses them.
         """
         raise NotImplementedError
 
@@ -59,6 +62,25 @@ class Store(Saved):
             "pop needs the Items view: in the others, neighbouring windows share their steps. "
             "Queue whole rollouts as items, or use sample."
         )
+
+    def neighbours(self, position: jax.Array, steps: jax.Array, reach: int) -> jax.Array:
+        """Cuts `steps[B]` entries from these positions short, so as not to leave their episodes.
+
+        They end at ready entries, and none is longer than `reach`.
+        """
+        return steps
+
+    def check_remove(self) -> None:
+        """Raises if `without` would break a promise."""
+        self.rule.check_remove()
+
+    def without(self, position: jax.Array) -> tuple[Self, jax.Array]:
+        """Removes these entries, or their episodes, and closes the gaps. Returns as `resized`."""
+        raise NotImplementedError
+
+    def with_rule(self, rule: Rule) -> Self:
+        """Takes what a method of its rule returned. Only a `Table`'s has any state."""
+        return self
 
     def cleared(self) -> Self:
         raise NotImplementedError

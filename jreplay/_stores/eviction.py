@@ -1,13 +1,13 @@
 """What a write does to a full buffer."""
 
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks
 from jreplay._base.pytree import Setting
-from jreplay._kernels import count, running_sum
+from jreplay._kernels import NOWHERE, count, index_where, is_last, put, running_sum, take
 from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import Saved
 
@@ -15,7 +15,12 @@ from jreplay._stores.saved import Saved
 class Rule(Saved):
     """Decides where new entries go, and so what their ids are. This one replaces the oldest."""
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
+    uses_priorities: ClassVar[bool] = False
+    """Whether `admit` gets the priorities `[T, streams]` of the new items."""
+
+    def admit(
+        self, ring: Ring, mask: jax.Array, priority: jax.Array | None
+    ) -> tuple[Self, Ring, WriteResult]:
         ring, position = ring.push(mask)
         return self, ring, WriteResult(mask, position)
 
@@ -35,6 +40,18 @@ class Rule(Saved):
         """The position of the entry with this id, or `NOWHERE` if it cannot be drawn any more."""
         return ring.position_of(prefix, serial)
 
+    def reprioritized(self, ring: Ring, position: jax.Array, priority: jax.Array) -> Self:
+        """Takes note of new priorities `[K]`. Positions may repeat, or be `NOWHERE`."""
+        return self
+
+    def reindexed(self, ring: Ring, priority: jax.Array | None) -> Self:
+        """Builds anew what follows from the priorities of all positions."""
+        return self
+
+    def survivors(self, ring: Ring, priority: jax.Array | None, slots: int) -> jax.Array | None:
+        """Flags the entries `[streams, slots]` that a resize keeps; None for the newest."""
+        return None
+
     def cleared(self) -> Self:
         return self
 
@@ -50,9 +67,45 @@ class Rule(Saved):
     def check_pop(self) -> None:
         pass
 
+    def check_remove(self) -> None:
+        pass
+
+
+class UnorderedRule(Rule):
+    """A rule that fills a stream from its first slot, and then replaces entries anywhere."""
+
+    if TYPE_CHECKING:  # Each rule declares it, so that its leaves keep their order.
+        writes: jax.Array
+        """`uint32[positions]`. Items leave out of order, so the ring cannot number them."""
+
+    def placed(self, ring: Ring, slot: jax.Array) -> tuple[Self, WriteResult]:
+        """Counts the writes to slots `[T, streams]`, which are `NOWHERE` for items left out."""
+        admitted = slot != NOWHERE
+        position = jnp.where(admitted, ring.starts()[None] + slot, NOWHERE)
+        writes = put(self.writes, position, jnp.ones(position.shape, jnp.uint32), "add")
+        survives = jax.vmap(is_last, 1, 1)(position)
+        return self.replace(writes=writes), WriteResult(
+            admitted, jnp.where(survives, position, NOWHERE)
+        )
+
+    def age_of(self, ring: Ring, position: jax.Array) -> None:
+        return None
+
+    def id_prefixes(self, ring: Ring) -> int:
+        return ring.positions
+
+    def id_of(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return position, take(self.writes, position)
+
+    def position_of(self, ring: Ring, prefix: jax.Array, serial: jax.Array) -> jax.Array:
+        return index_where(ring.is_ready(prefix) & (take(self.writes, prefix) == serial), prefix)
+
+    def resized(self, ring: Ring) -> Self:
+        return self.replace(writes=jnp.full(ring.positions, jnp.max(self.writes) + 1))
+
 
 class WhenFull(Setting):
-    """The type of `Overwrite`, `Reservoir` and `Reject`, for annotations.
+    """The type of `Overwrite`, `Reservoir`, `KeepBest` and `Reject`, for annotations.
 
     Its methods are private, so subclasses of your own are not supported.
 
@@ -102,7 +155,9 @@ class Reject(WhenFull):
 class RejectRule(Rule):
     """The rule of `Reject`."""
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
+    def admit(
+        self, ring: Ring, mask: jax.Array, priority: jax.Array | None
+    ) -> tuple[Self, Ring, WriteResult]:
         fits = mask & (ring.held[None] + running_sum(mask) <= ring.slots)
         ring, position = ring.push(fits)
         return self, ring, WriteResult(fits, position, rejected=count(mask & ~fits))

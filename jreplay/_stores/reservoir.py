@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base import checks, random_bits
-from jreplay._kernels import NOWHERE, index_where, is_last, put, running_sum, take
-from jreplay._stores.eviction import Rule, WhenFull
+from jreplay._kernels import NOWHERE, running_sum
+from jreplay._stores.eviction import Rule, UnorderedRule, WhenFull
 from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import per_slot, per_stream
 
@@ -43,7 +43,7 @@ class Reservoir(WhenFull):
         )
 
 
-class ReservoirRule(Rule):
+class ReservoirRule(UnorderedRule):
     """The rule of `Reservoir`: offer n takes a random slot with chance `slots / n`."""
 
     seed: jax.Array = per_stream("seed")
@@ -51,7 +51,6 @@ class ReservoirRule(Rule):
     offered: jax.Array = per_stream("offered")
     """`uint32[streams, 2]`: the low and high words of a 64-bit count."""
     writes: jax.Array = per_slot("writes")
-    """`uint32[positions]`. Items leave out of order, so the ring's serial cannot number them."""
 
     def _random_words(self, low: jax.Array, high: jax.Array) -> jax.Array:
         """Four random words, `[4, T, streams]`, for the offers with these numbers."""
@@ -62,7 +61,9 @@ class ReservoirRule(Rule):
 
         return jnp.moveaxis(jax.vmap(jax.vmap(one), (None, 0, 0))(self.seed, low, high), -1, 0)
 
-    def admit(self, ring: Ring, mask: jax.Array) -> tuple[Self, Ring, WriteResult]:
+    def admit(
+        self, ring: Ring, mask: jax.Array, priority: jax.Array | None
+    ) -> tuple[Self, Ring, WriteResult]:
         arrived = running_sum(mask)
         low = self.offered[None, :, 0] + arrived.astype(jnp.uint32)
         high = self.offered[None, :, 1] + (low < self.offered[None, :, 0]).astype(jnp.uint32)
@@ -72,36 +73,15 @@ class ReservoirRule(Rule):
         filled = ring.held[None] + arrived
         has_room = filled <= ring.slots
         slot = jnp.where(has_room, filled - 1, random_bits.below(words[2:], ring.slots))
-        admitted = mask & (has_room | wins)
-        position = jnp.where(admitted, ring.starts()[None] + slot, NOWHERE)
-        rule = self.replace(
-            offered=jnp.stack([low[-1], high[-1]], axis=-1),
-            writes=put(self.writes, position, jnp.ones_like(low), "add"),
-        )
-        ring = ring.replace(held=jnp.minimum(filled[-1], ring.slots))
-        survives = jax.vmap(is_last, 1, 1)(position)
-        return rule, ring, WriteResult(admitted, jnp.where(survives, position, NOWHERE))
-
-    def age_of(self, ring: Ring, position: jax.Array) -> None:
-        return None
-
-    def id_prefixes(self, ring: Ring) -> int:
-        return ring.positions
-
-    def id_of(self, ring: Ring, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return position, take(self.writes, position)
-
-    def position_of(self, ring: Ring, prefix: jax.Array, serial: jax.Array) -> jax.Array:
-        return index_where(ring.is_ready(prefix) & (take(self.writes, prefix) == serial), prefix)
+        rule, written = self.placed(ring, jnp.where(mask & (has_room | wins), slot, NOWHERE))
+        rule = rule.replace(offered=jnp.stack([low[-1], high[-1]], axis=-1))
+        return rule, ring.replace(held=jnp.minimum(filled[-1], ring.slots)), written
 
     def cleared(self) -> Self:
         # No offer has the number 0, so its random bits are free to seed the next filling.
         zeros = jnp.zeros_like(self.offered)
         seed = self._random_words(zeros[None, :, 0], zeros[None, :, 1])[:2, 0].T
         return self.replace(seed=seed, offered=zeros)
-
-    def resized(self, ring: Ring) -> Self:
-        return self.replace(writes=jnp.full(ring.positions, jnp.max(self.writes) + 1))
 
     def check_resize(self, ring: Ring, slots: int) -> None:
         if slots == ring.slots:
@@ -125,6 +105,12 @@ class ReservoirRule(Rule):
         raise ValueError(
             "pop would break a Reservoir's law, and its items have no order. "
             "Use when_full=Reject() for a queue."
+        )
+
+    def check_remove(self) -> None:
+        raise ValueError(
+            "remove would break a Reservoir's law, because the next items would be sure to get "
+            "the free slots. Keep a flag in the item, and clear it with rewrite."
         )
 
 

@@ -26,6 +26,7 @@ from jreplay._kernels import (
     find_bin,
     index_where,
     iota,
+    put_distinct,
     running_sum,
     take,
     wrap,
@@ -184,6 +185,28 @@ class Ring(Saved):
         serial = self.drop(self.held - kept).serial
         ring = self.replace(tail=jnp.zeros_like(kept), held=kept, serial=serial, slots=slots)
         return ring, source.T.reshape(-1)
+
+    def retracted(self, number: jax.Array) -> Self:
+        """Removes each stream's `number` newest entries, which must be waiting."""
+        return self.replace(held=self.held - number)
+
+    def compacted(self, keep: jax.Array) -> tuple[Self, jax.Array]:
+        """Keeps the entries flagged by offset, `[streams, slots]`. Returns as `resized` does.
+
+        In a stream that loses any, earlier ids find nothing.
+        """
+        offset, position = (x.T for x in self.band(0, self.slots))
+        source, held = packed(position, keep & (offset < self.held[:, None]))
+        serial = jnp.where(held < self.held, self.renumbered().serial, self.serial)
+        return self.replace(tail=jnp.zeros_like(held), held=held, serial=serial), source.reshape(-1)
+
+
+def packed(index: jax.Array, keep: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Moves the flagged indices of each row to its front, before `NOWHERE`. Also counts them."""
+    rank = running_sum(keep.T).T
+    place = jnp.where(keep, iota(len(keep))[:, None] * keep.shape[1] + rank - 1, NOWHERE)
+    moved = put_distinct(jnp.full_like(index, NOWHERE).reshape(-1), place, index)
+    return moved.reshape(keep.shape), rank[:, -1]
 
 
 class Section(Ring):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels import NOWHERE, iota, wrap
+from jreplay._kernels import NOWHERE, iota, put, wrap
 from jreplay._stores.base import Store
 from jreplay._stores.columns import Columns
 from jreplay._stores.cuts import Cuts
@@ -29,8 +29,10 @@ class Table(Store):
             rule=rule,
         )
 
-    def write(self, items: PyTree, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
-        rule, ring, written = self.rule.admit(self.ring, mask)
+    def write(
+        self, items: PyTree, mask: jax.Array, cuts: Cuts | None, priority: jax.Array | None
+    ) -> tuple[Self, WriteResult]:
+        rule, ring, written = self.rule.admit(self.ring, mask, priority)
         columns = self.columns.write((written.position, items))
         return self.replace(ring=ring, columns=columns, rule=rule), written
 
@@ -60,6 +62,9 @@ class Table(Store):
         ring = self.ring.drop(jnp.minimum(self.ring.held, number))
         return self.replace(ring=ring), self._oldest(number)
 
+    def with_rule(self, rule: Rule) -> Self:
+        return self.replace(rule=rule)
+
     def cleared(self) -> Self:
         return self.replace(ring=self.ring.cleared(), rule=self.rule.cleared())
 
@@ -67,7 +72,17 @@ class Table(Store):
         return self.replace(rule=old.rule)
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
-        ring, source = self.ring.resized(slots)
+        return self._moved(*self.ring.resized(slots))
+
+    def without(self, position: jax.Array) -> tuple[Self, jax.Array]:
+        stays = put(jnp.ones(self.ring.positions, bool), position, jnp.zeros(position.shape, bool))
+        return self.keeping(self.ring.oldest_first(stays))
+
+    def keeping(self, keep: jax.Array) -> tuple[Self, jax.Array]:
+        """Keeps the entries flagged by offset, `[streams, slots]`. Returns as `resized` does."""
+        return self._moved(*self.ring.compacted(keep))
+
+    def _moved(self, ring: Ring, source: jax.Array) -> tuple[Self, jax.Array]:
         rule = self.rule.resized(ring)
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
 

@@ -10,7 +10,7 @@ so the samplers never meet a hole.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,11 @@ from jreplay._kernels import (
     Cursor,
     ceil_div,
     count,
+    count_while,
     first_true,
+    iota,
+    longest_run,
+    put,
     put_all,
     put_counters,
     put_distinct,
@@ -31,11 +35,12 @@ from jreplay._kernels import (
     running_max,
     running_sum,
     take,
+    wrap,
 )
 from jreplay._stores.columns import Columns
 from jreplay._stores.cuts import Cuts, find_cuts
 from jreplay._stores.reel import Reel
-from jreplay._stores.ring import Ring, WriteResult
+from jreplay._stores.ring import Ring, WriteResult, packed
 from jreplay._stores.saved import data, per_slot, per_stream
 
 # The bits of a row's marks. ORIGIN is a stream's very first row.
@@ -62,6 +67,8 @@ class Extent:
     stride: int = 1
     crosses: bool = False
     """Whether windows run through episode ends. Stacks of frames never do."""
+    full: bool = False
+    """Whether only the windows that lie whole inside an episode have an entry."""
 
     @property
     def back(self) -> int:
@@ -72,6 +79,20 @@ class Extent:
         # Across episode ends, each episode of one step has an entry and takes two rows.
         spacing = min(self.stride, 2) if self.crosses else self.stride
         return ceil_div(rows, spacing)
+
+    @property
+    def earliest(self) -> int:
+        """The least time in an episode at which a step may have an entry."""
+        return self.behind if self.full else 0
+
+    def entries_before(self, time: Any) -> Any:
+        """The entries that an episode's steps get before this time, which may be negative."""
+        entries = ceil_div(time, self.stride) - ceil_div(self.earliest, self.stride)
+        return entries * (entries > 0)
+
+    def entries_of(self, steps: int) -> int:
+        """The entries that stay of an episode that has ended after so many steps."""
+        return self.entries_before(steps - self.ahead + 1 if self.full else steps)
 
 
 class TapeCensus(NamedTuple):
@@ -144,6 +165,33 @@ class Tape(Reel):
         """How many stored steps of its episode start at the cursor, up to `most`."""
         return first_true(~self._marked(STEP, cursor, most))
 
+    def neighbours(self, position: jax.Array, steps: jax.Array, reach: int) -> jax.Array:
+        ring, stride, sign = self.ring, self.extent.stride, jnp.sign(steps)
+        start = ring.stream_of(position) * ring.slots
+        entry = sign, start, position - start, take(self.anchor, position)
+
+        def rows_to(i: jax.Array, sign: Any, start: Any, slot: Any, anchor: Any) -> jax.Array:
+            """The rows from an entry's to that of the one `i + 1` entries away."""
+            other = start + wrap(slot + sign * (i + 1), ring.slots)
+            return sign * (take(self.anchor, other) - anchor).astype(jnp.int32)
+
+        if stride == 1:  # Every episode's end adds a row without an entry.
+            return sign * count_while(
+                lambda i, *x: rows_to(i, *x) == i + 1, abs(steps), reach, *entry
+            )
+
+        def is_step(i: jax.Array, sign: Any, start: Any, row: Any) -> jax.Array:
+            return has(take(self.marks, start + wrap(row + sign * (i + 1), ring.slots)), STEP)
+
+        # A short episode may take just the rows of a stride, so here only the marks show its end.
+        cursor, most = self.cursor(position), ring.slots // stride
+        limit, most = jnp.minimum(abs(steps), most) * stride, max(min(reach, most), 1) * stride
+        rows = longest_run(is_step, limit, most, sign, cursor.start, cursor.row)
+        steps = jnp.minimum(abs(steps), rows // stride)
+        return sign * count_while(
+            lambda i, rows, *x: rows_to(i, *x) <= rows, steps, reach, rows, *entry
+        )
+
     def observe(self, cursor: Cursor, stack: int | None = None, pad: str = "zero") -> PyTree:
         """The observations at the cursor, each with the frames before it if `stack` is set."""
         if stack is not None:
@@ -201,7 +249,9 @@ class Tape(Reel):
         newest = self._newest_obs() if check_joins else None
         return find_cuts(items, mask, lost, self.elapsed > 0, newest)
 
-    def write(self, items: Step, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
+    def write(
+        self, items: Step, mask: jax.Array, cuts: Cuts | None, priority: jax.Array | None
+    ) -> tuple[Self, WriteResult]:
         """Stores steps `[T, streams]` with one scatter per array.
 
         Say that a stream's head is the row of observation a1, in an open episode. It is given the
@@ -239,7 +289,11 @@ class Tape(Reel):
             last_step = self._last_step(cuts.stored & (total + 1 < self.ring.slots))[None]
             new_marks.insert(0, (last_step, take(self.marks, last_step) | TRUNCATED))
         admitted = mask & (lax.rem(time, jnp.int32(self.extent.stride)) == 0)
-        ring, position = self.ring.push(admitted)
+        if self.extent.full:
+            admitted &= time >= self.extent.earliest
+            ring, position = self._push_full(admitted, time, ends, cuts)
+        else:
+            ring, position = self.ring.push(admitted)
         now = self.clock[None] + (added - 1).astype(jnp.uint32)
         tape = self._advanced(total).replace(
             ring=ring,
@@ -257,6 +311,27 @@ class Tape(Reel):
         tape = tape._expire(leaving)._release(count(admitted, axis=0), len(mask))
         return put_counters(tape, tape.stored), WriteResult(admitted, position, touched)
 
+    def _push_full(
+        self, admitted: jax.Array, time: jax.Array, ends: jax.Array, cuts: Cuts | None
+    ) -> tuple[Ring, jax.Array]:
+        """`Ring.push`, without the entries, old or new, whose episode ends inside their window."""
+        length = jnp.where(ends, time + 1, NOWHERE)
+        next_end = lax.cummin(
+            jnp.where(ends, iota(len(ends))[:, None], len(ends) - 1), reverse=True
+        )
+        length = jnp.take_along_axis(length, next_end, axis=0)
+        open_length = length[0] if cuts is None else jnp.where(cuts.stored, self.elapsed, length[0])
+        return self._ending_at(open_length).push(admitted & (time <= length - self.extent.ahead))
+
+    def _ending_at(self, length: jax.Array) -> Ring:
+        """Takes back the waiting entries that an open episode of this length cannot complete."""
+        extent, ring = self.extent, self.ring
+        if not extent.full or ring.waiting is None:
+            return ring
+        complete = jnp.minimum(length - extent.ahead + 1, self.elapsed)
+        incomplete = extent.entries_before(self.elapsed) - extent.entries_before(complete)
+        return ring.retracted(jnp.minimum(incomplete, ring.waiting))
+
     def _last_step(self, where: jax.Array) -> jax.Array:
         return self._newest().moved(-1).only(where).flat()
 
@@ -268,7 +343,7 @@ class Tape(Reel):
         began, last_began = running_max(-elapsed, jnp.where(ends, steps, -elapsed[None]))
         elapsed, stride = steps[-1] - last_began, self.extent.stride
         # Beyond the window only the phase of the stride matters, so no episode overflows this.
-        long = stride * ceil_div(self.extent.ahead, stride)
+        long = stride * ceil_div(self.extent.earliest + self.extent.ahead, stride)
         elapsed = jnp.minimum(elapsed, long + lax.rem(elapsed, jnp.int32(stride)))
         return steps - 1 - began, elapsed
 
@@ -309,12 +384,8 @@ class Tape(Reel):
                 is_complete = (offset < ring.held[None]) & (self._age(position) >= extent.ahead)
                 waiting -= count(is_complete, axis=0)
         else:
-
-            def entries_before(time: jax.Array) -> jax.Array:
-                return lax.div(time + (extent.stride - 1), jnp.int32(extent.stride))
-
-            complete = entries_before(jnp.maximum(self.elapsed - extent.ahead + 1, 0))
-            waiting = jnp.minimum(entries_before(self.elapsed) - complete, ring.held)
+            complete = extent.entries_before(self.elapsed - extent.ahead + 1)
+            waiting = jnp.minimum(extent.entries_before(self.elapsed) - complete, ring.held)
         return self.replace(ring=ring.replace(waiting=waiting))
 
     def rewrite(self, row: jax.Array, values: Step) -> Self:
@@ -331,6 +402,7 @@ class Tape(Reel):
     def truncate(self, mask: jax.Array) -> tuple[Self, jax.Array | None]:
         last_step = self._last_step(mask & (self.elapsed > 0))
         tape = self.replace(
+            ring=self._ending_at(jnp.where(mask, self.elapsed, NOWHERE)),
             marks=put_distinct(self.marks, last_step, take(self.marks, last_step) | TRUNCATED),
             elapsed=jnp.where(mask, 0, self.elapsed),
         )
@@ -343,11 +415,51 @@ class Tape(Reel):
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:
         tape, source, row = self._resized(slots)
-        tape = tape.replace(
+        return tape._moved(row, take(self.anchor, source))._expire(slots)._release(), source
+
+    def _moved(self, row: jax.Array, anchor: jax.Array) -> Self:
+        """Returns the tape whose row i is this one's `row[i]`."""
+        return self.replace(
             obs=self.obs.moved(row),
             reward=self.reward.moved(row),
             other=self.other.moved(row),
             marks=take(self.marks, jnp.append(row, NOWHERE)),
-            anchor=take(self.anchor, source),
+            anchor=anchor,
         )
-        return tape._expire(slots)._release(), source
+
+    def without(self, position: jax.Array) -> tuple[Self, jax.Array]:
+        ring, row = self.ring, self._last_rows(self.ring.slots).flat()
+        # These arrays are `[streams, rows]`, oldest first.
+        begins = has(take(self.marks, row), FIRST) | (iota(ring.slots) == 0)[None]
+        episode = ring.starts()[:, None] + running_sum(begins.T).T - 1
+        is_named = put(
+            jnp.zeros(ring.positions + 1, bool), self.cursor(position).flat(), position != NOWHERE
+        )
+        goes = put(jnp.zeros(ring.positions, bool), episode, take(is_named, row), "max")
+        stays = (row != NOWHERE) & ~take(goes, episode)
+        kept_row, stored = packed(row, stays)
+        newer = stored[:, None] - running_sum(stays.T).T
+
+        # These are `[streams, entries]`, oldest first.
+        own_row = (ring.starts() + self.stored - 1)[None] - self._age(ring.band(0, ring.slots)[1])
+        entry_stays, age = (take(x.reshape(-1), own_row).T for x in (stays, newer))
+        entry_stays &= iota(ring.slots)[None] < ring.held[:, None]
+        ring, source = ring.compacted(entry_stays)
+        age, _ = packed(age, entry_stays)
+
+        is_open = take(stays.reshape(-1), ring.starts() + self.stored - 1)
+        tape = self.replace(
+            ring=ring,
+            head=wrap(stored - 1, ring.slots),
+            stored=stored,
+            elapsed=jnp.where(is_open, self.elapsed, 0),
+        )._moved(kept_row.reshape(-1), (self.clock[:, None] - age.astype(jnp.uint32)).reshape(-1))
+        # An episode that has become the oldest has nothing before it that was lost.
+        origin = tape._oldest().only(~stays[:, 0]).flat()
+        tape = tape.replace(
+            marks=put_distinct(tape.marks, origin, take(tape.marks, origin) | ORIGIN)
+        )
+        if self.extent.crosses and ring.waiting is not None:
+            waiting = count(age < self.extent.ahead, axis=1)
+            tape = tape.replace(ring=ring.replace(waiting=waiting))
+        return tape._expire(ring.slots)._release(), source

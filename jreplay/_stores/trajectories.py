@@ -83,7 +83,9 @@ class Trajectories(Reel):
             ring = ring.replace(waiting=jnp.minimum(self._entries_in(self.length - 1), ring.held))
         return self.replace(ring=ring)
 
-    def write(self, items: PyTree, mask: jax.Array, cuts: Cuts | None) -> tuple[Self, WriteResult]:
+    def write(
+        self, items: PyTree, mask: jax.Array, cuts: Cuts | None, priority: jax.Array | None
+    ) -> tuple[Self, WriteResult]:
         arrived, stride = running_sum(mask), jnp.int32(self.stride)
         total = arrived[-1]
         admitted = mask & (lax.rem(self.since_entry[None] + arrived, stride) == 0)
@@ -115,6 +117,12 @@ class Trajectories(Reel):
         raise ValueError(
             "Windows knows nothing of episodes, so dealing its items to other streams would join "
             "items that do not follow each other. Keep the streams, or use Sequences."
+        )
+
+    def check_remove(self) -> None:
+        raise ValueError(
+            "Windows knows nothing of episodes, so remove would join items that do not follow "
+            "each other. Use Sequences, or keep a flag in the item and clear it with rewrite."
         )
 
     def resized(self, slots: int) -> tuple[Self, jax.Array]:

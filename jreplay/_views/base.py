@@ -17,7 +17,7 @@ from jreplay._stores.tape import Extent, Tape
 
 
 class View(Setting):
-    """The type of `Items`, `Windows`, `Transitions`, `Sequences` and `Hindsight`, for annotations.
+    """The type of `Items`, `Transitions` and the other views, for annotations.
 
     Its methods are private, so subclasses of your own are not supported.
 
@@ -83,8 +83,8 @@ class View(Setting):
         for name, value in (("n", n), ("gamma", gamma)):
             if value is not None:
                 raise ValueError(
-                    f"{name} overrides that of the Transitions view, but this buffer's view is "
-                    f"{type(self).__name__}. Leave it out."
+                    f"{name} overrides that of a view such as Transitions, but this buffer's view "
+                    f"is {type(self).__name__}, which has none. Leave it out."
                 )
         return {}
 

@@ -35,6 +35,8 @@ class Sequences(EpisodeView):
         time_major: Return `data` as `[T, B, ...]`. The rest of the `Batch` still leads with `[B]`.
         pad: What a stack holds before the episode's start, as in `Transitions`.
         check_joins: As in `Transitions`.
+        full: Draw only the windows without padding, which lie whole inside one episode, burn-in
+            included. A shorter episode gives none.
 
     Examples:
         >>> buffer = jreplay.init(step, 100, view=jreplay.Sequences(2, burn_in=1))
@@ -52,15 +54,22 @@ class Sequences(EpisodeView):
     time_major: bool = static(default=False)
     pad: str = static(default="zero")
     check_joins: bool = static(default=True)
+    full: bool = static(default=False)
 
     def _checked(self) -> Self:
         view = super()._checked()
+        if checks.switch("full", self.full) and self.cross_episodes:
+            raise ValueError(
+                "full keeps windows inside one episode, and cross_episodes lets them leave it. "
+                "Set one of them."
+            )
         return view.replace(
             length=check_window("length", self.length),
             burn_in=check_window("burn_in", self.burn_in, least=0),
             stride=checks.whole_number("stride", self.stride, most=2**28),
             cross_episodes=checks.switch("cross_episodes", self.cross_episodes),
             time_major=checks.switch("time_major", self.time_major),
+            full=bool(self.full),
             **check_stack(self.stack, self.pad),
         )
 
@@ -77,7 +86,10 @@ class Sequences(EpisodeView):
         return True
 
     def _extent(self) -> Extent:
-        return Extent(self.length, self.burn_in, self.stack or 1, self.stride, self.cross_episodes)
+        frames = self.stack or 1
+        return Extent(
+            self.length, self.burn_in, frames, self.stride, self.cross_episodes, self.full
+        )
 
     def _locate(self, store: Store, position: jax.Array) -> tuple[Cursor, jax.Array, jax.Array]:
         """Returns the windows' observations `[B, T + 1]`, their flat rows, and the steps' marks."""

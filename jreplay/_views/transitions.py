@@ -1,6 +1,6 @@
 """The view of n-step transitions."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,56 @@ from jreplay._stores.tape import TERMINATED, Extent, Tape, has
 from jreplay._views.base import EpisodeView, check_discount, check_stack, check_window
 
 
-class Transitions(EpisodeView):
+class NStepView(EpisodeView):
+    """What `Transitions` and `Hindsight` share."""
+
+    if TYPE_CHECKING:  # Each view declares them, so that its fields keep their order.
+        n: int = 1
+        gamma: ArrayLike = 0.99
+        stack: int | None = None
+        pad: str = "zero"
+
+    def _checked(self) -> Self:
+        if checks.is_traced(self.n):
+            raise TypeError(
+                f"The n of {type(self).__name__} sets array shapes, so it cannot be traced. To "
+                "sweep n, give the view the largest, and pass the traced one to sample(..., n=n)."
+            )
+        view = super()._checked()
+        return view.replace(
+            n=check_window("n", self.n),
+            gamma=check_discount("gamma", self.gamma),
+            **check_stack(self.stack, self.pad),
+        )
+
+    def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
+        overrides = {} if gamma is None else {"gamma": check_discount("gamma", gamma)}
+        if checks.is_traced(n):
+            if n.shape != () or not jnp.issubdtype(n.dtype, jnp.integer):
+                raise TypeError(
+                    f"n must be one integer, got {n.dtype}{list(n.shape)}. Round a schedule's "
+                    "value, as in jnp.round(n).astype(int)."
+                )
+            overrides["n"] = n
+        elif n is not None:
+            if (number := checks.whole_number("n", n)) > self.n:
+                raise ValueError(
+                    f"n must be at most the view's n={self.n}, got {n}: a step waits only for so "
+                    "many more. Give the view the largest n that you will use."
+                )
+            overrides["n"] = np.int32(number)
+        return overrides
+
+    def _can_read(self, **overrides: Any) -> jax.Array | None:
+        if (n := overrides.get("n")) is None:
+            return None
+        return (n >= 1) & (n <= min(self.n, jnp.iinfo(n.dtype).max))
+
+    def _extent(self) -> Extent:
+        return Extent(ahead=self.n, frames=self.stack or 1)
+
+
+class Transitions(NStepView):
     """Stores `Step`s and reads n-step `Transition`s.
 
     A window of `k <= n` steps stops at its episode's end. Its reward is
@@ -47,45 +96,6 @@ class Transitions(EpisodeView):
     pad: str = static(default="zero")
     check_joins: bool = static(default=True)
 
-    def _checked(self) -> Self:
-        if checks.is_traced(self.n):
-            raise TypeError(
-                "The n of Transitions sets array shapes, so it cannot be traced. To sweep n, give "
-                "Transitions the largest, and pass the traced one to sample(..., n=n)."
-            )
-        view = super()._checked()
-        return view.replace(
-            n=check_window("n", self.n),
-            gamma=check_discount("gamma", self.gamma),
-            **check_stack(self.stack, self.pad),
-        )
-
-    def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
-        overrides = {} if gamma is None else {"gamma": check_discount("gamma", gamma)}
-        if checks.is_traced(n):
-            if n.shape != () or not jnp.issubdtype(n.dtype, jnp.integer):
-                raise TypeError(
-                    f"n must be one integer, got {n.dtype}{list(n.shape)}. Round a schedule's "
-                    "value, as in jnp.round(n).astype(int)."
-                )
-            overrides["n"] = n
-        elif n is not None:
-            if (number := checks.whole_number("n", n)) > self.n:
-                raise ValueError(
-                    f"n must be at most the view's n={self.n}, got {n}: a step waits only for so "
-                    "many more. Give Transitions the largest n that you will use."
-                )
-            overrides["n"] = np.int32(number)
-        return overrides
-
-    def _can_read(self, **overrides: Any) -> jax.Array | None:
-        if (n := overrides.get("n")) is None:
-            return None
-        return (n >= 1) & (n <= min(self.n, jnp.iinfo(n.dtype).max))
-
-    def _extent(self) -> Extent:
-        return Extent(ahead=self.n, frames=self.stack or 1)
-
     def _read(
         self, store: Store, position: jax.Array, key: jax.Array, n: Any = None, gamma: Any = None
     ) -> Transition:
@@ -95,7 +105,7 @@ class Transitions(EpisodeView):
 
 
 def read_transition(
-    tape: Tape, cursor: Cursor, view: Transitions, most_steps: jax.Array | None = None
+    tape: Tape, cursor: Cursor, view: NStepView, most_steps: jax.Array | None = None
 ) -> Transition:
     """Reads the windows that start at rows `[B]`."""
     n, gamma = view.n, jnp.asarray(view.gamma)

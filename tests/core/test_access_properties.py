@@ -50,7 +50,7 @@ def random_round(scenario):
     rng, view = scenario.rng, scenario.view
     (values, rewritten), plain = scenario.rewriting()
     overrides = {"gamma": np.float32(rng.random())} if hasattr(view, "gamma") else {}
-    if isinstance(view, Transitions):
+    if isinstance(view, Transitions | Hindsight):
         overrides["n"] = np.int32(rng.integers(view.n + 2))
     x = {
         "masks": (masks := scenario.mask(7, rates=(0.0, 0.1, 0.5, 1.0))),

@@ -56,6 +56,7 @@ def write_some(scenario, buffer, reference):
             for case in [
                 (Transitions(n=3), Prioritized(initial="max_stored"), None),
                 (Sequences(2, burn_in=2, stride=2, cross_episodes=True), jreplay.Ranked(), None),
+                (Sequences(2, burn_in=1, stride=2, full=True), Prioritized(), None),
                 (jreplay.Hindsight(3), jreplay.Recent(5), None),
                 (Transitions(n=2, stack=3, pad="reset"), Prioritized(), 2),
             ]
@@ -76,7 +77,12 @@ def test_random_programs_that_change_their_streams(rng, view, sampler, shards):
         try:
             buffer = jreplay.resize(buffer, capacity, streams=streams)
         except ValueError:
-            assert set(reference.drawable()) - set(dealt.drawable())
+            # Under `full`, many steps belong to no window.
+            before, after = (
+                {step["uid"] for step in x.contents()} if x.full else set(x.drawable())
+                for x in (reference, dealt)
+            )
+            assert before - after
             buffer = jreplay.clear(buffer)
             reference.clear()
             continue

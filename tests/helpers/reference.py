@@ -10,6 +10,7 @@ import itertools
 import math
 
 import jreplay
+from tests.helpers.own_samplers import Clipped
 
 
 @dataclasses.dataclass
@@ -26,9 +27,11 @@ class Place:
 
 
 class Reference:
-    def __init__(self, capacity, streams, view, sampler, reject=False):
+    def __init__(self, capacity, streams, view, sampler, reject=False, keep_best=False):
         self.slots = math.ceil(capacity / streams)
         self.view, self.sampler, self.reject = view, sampler, reject
+        self.keep_best, self.full = keep_best, getattr(view, "full", False)
+        self.frames = getattr(view, "stack", None) or getattr(view, "history", 1)
         self.episodic = not isinstance(view, jreplay.Items | jreplay.Windows)
         self.streams = range(streams)
         self.stale = self.nonfinite = self.rejected = self.misfits = 0
@@ -46,7 +49,7 @@ class Reference:
 
     @property
     def weighted(self):
-        return isinstance(self.sampler, jreplay.Prioritized | jreplay.Ranked)
+        return self.keep_best or not isinstance(self.sampler, jreplay.Uniform | jreplay.Recent)
 
     def default_priority(self):
         if getattr(self.sampler, "initial", None) != "max_stored":
@@ -59,20 +62,41 @@ class Reference:
     def add(self, steps, mask, priorities=None):
         default = self.default_priority()
         for s in self.streams:
-            place = self._append(s, steps[s]) if mask[s] else None
-            if place is None or place.time % getattr(self.view, "stride", 1):
+            if not mask[s]:
                 continue
-            place.slot = self.entries[s] % self.slots
-            self.entries[s] += 1
-            self.written[s] += 1
-            place.serial = self.written[s]
-            place.priority = default
-            if priorities is not None and self.weighted:
-                if math.isfinite(priorities[s]):
-                    place.priority = abs(priorities[s])
-                    self.max_priority = max(self.max_priority, place.priority)
-                else:
-                    self.nonfinite += 1
+            given = priorities[s] if priorities is not None and self.weighted else default
+            priority = abs(given) if math.isfinite(given) else default
+            if self.keep_best and len(self.places[s]) == self.slots:
+                place = self._replace_lowest(s, steps[s], priority)
+            elif (place := self._append(s, steps[s])) and self._starts_a_window(place):
+                place.slot = self.entries[s] % self.slots
+                self.entries[s] += 1
+                self.written[s] += 1
+                place.serial = self.written[s]
+            if place is not None and place.slot is not None:
+                place.priority = priority
+                self.max_priority = max(self.max_priority, priority)
+                self.nonfinite += not math.isfinite(given)
+            self._take_back_short_windows(s)
+
+    def _starts_a_window(self, place):
+        earliest = self.view.burn_in if self.full else 0
+        return place.time >= earliest and place.time % getattr(self.view, "stride", 1) == 0
+
+    def _take_back_short_windows(self, s):
+        for i, place in enumerate(self.places[s] if self.full and not self.open[s] else ()):
+            if place.slot is not None and not self._has_future(s, i):
+                place.slot = None
+                self.entries[s] -= 1
+                self.written[s] -= 1
+
+    def _replace_lowest(self, s, step, priority):
+        lowest = min(self.places[s], key=lambda place: place.priority)
+        if priority <= lowest.priority:
+            self.rejected += 1
+            return None
+        lowest.step = dict(step)
+        return lowest
 
     def _append(self, s, step):
         places = self.places[s]
@@ -104,6 +128,7 @@ class Reference:
             if mask[s] and self.open[s]:
                 self.places[s][-2].step["truncated"] = True
                 self.open[s] = False
+                self._take_back_short_windows(s)
 
     def update(self, uids, priorities):
         """A uid of 0 is an invalid row, and a negative one an id from before a resize."""
@@ -143,20 +168,51 @@ class Reference:
             del places[:count]
         return rows
 
-    def resize(self, capacity):
-        """Ties rank by slot, so this also lays the newest entries out again from slot 0."""
-        slots, drawable = math.ceil(capacity / len(self.streams)), self.drawable()
+    def remove(self, uids):
+        drawable = self.drawable()
+        self.stale += sum(uid != 0 and uid not in drawable for uid in uids)
+        self._forget_lost_entries()
         for s, places in enumerate(self.places):
+            episodes = self._episode_numbers(s)
+            gone = {episodes[i] for own, i in map(drawable.get, drawable.keys() & uids) if own == s}
+            if not gone:
+                continue
+            first = 0 if episodes[0] in gone else places[0].number
+            self.open[s] &= episodes[-1] not in gone
+            places[:] = [
+                x for x, episode in zip(places, episodes, strict=True) if episode not in gone
+            ]
+            for number, place in enumerate(places, first):
+                place.number = number
+        self._lay_out(self.slots)
+
+    def _episode_numbers(self, s):
+        """Under `Items` and `Windows`, each item has its own."""
+        ends = [not self.episodic or place.step is None for place in self.places[s]]
+        return list(itertools.accumulate([0, *ends[:-1]]))
+
+    def resize(self, capacity):
+        self.slots = math.ceil(capacity / len(self.streams))
+        self._forget_lost_entries()
+        for places in self.places if self.keep_best else ():
+            best = sorted(places, key=lambda place: -place.priority)[: self.slots]
+            places[:] = [place for place in places if place in best]
+        self._lay_out(self.slots)
+
+    def _forget_lost_entries(self):
+        for places in self.places:
             for i, place in enumerate(places):
-                gone = place.slot is not None and place.step["uid"] not in drawable
-                if gone and not self._has_past(places, i):
+                if place.slot is not None and not self._has_past(places, i):
                     place.slot = None
+
+    def _lay_out(self, slots):
+        """Ties rank by slot, so the newest entries are numbered again from slot 0."""
+        for s, places in enumerate(self.places):
             entries = [place for place in places if place.slot is not None][-slots:]
             for slot, place in enumerate(entries):
-                place.slot = slot
-            self.entries[s] = len(entries)
+                place.slot = place.serial = slot
+            self.entries[s], self.written[s] = len(entries), len(entries) - 1
             del places[:-slots]
-        self.slots = slots
 
     def restream(self, capacity, streams):
         """`resize` with another number of streams."""
@@ -175,7 +231,8 @@ class Reference:
             is_headless = self.episodic and places and places[0].time > 0
             for number, place in enumerate(places):
                 place.number, place.slot = number + 10**6 * bool(is_headless), None
-                if place.step is not None and place.time % getattr(self.view, "stride", 1) == 0:
+                is_whole = not self.full or self._has_future(s, number)
+                if place.step is not None and self._starts_a_window(place) and is_whole:
                     place.slot = self.entries[s] % self.slots
                     place.serial = self.entries[s] = self.written[s] = self.entries[s] + 1
 
@@ -186,7 +243,7 @@ class Reference:
 
     def _deal_episodes(self, streams):
         view, episodes = self.view, []
-        shows_starts = isinstance(view, jreplay.Sequences) or (getattr(view, "stack", 1) or 1) > 1
+        shows_starts = isinstance(view, jreplay.Sequences) or self.frames > 1
         for s, places in enumerate(self.places):
             ends = [i + 1 for i, place in enumerate(places) if place.step is None]
             for start, end in itertools.pairwise([0, *ends]):
@@ -199,7 +256,7 @@ class Reference:
                 ):
                     episodes.append((is_headless, len(places) - end, -s, episode))
         hands = [[] for _ in range(streams)]
-        back = getattr(view, "burn_in", 0) + (getattr(view, "stack", None) or 1) - 1
+        back = getattr(view, "burn_in", 0) + self.frames - 1
         waiting = [episode for *_, episode in sorted(episodes)]
         while waiting and (has_room := [x for x in hands if not (x and x[0].time)]):
             episode, hand = waiting.pop(0), min(has_room, key=len)
@@ -212,8 +269,10 @@ class Reference:
                 for i, place in enumerate(episode[:-1])
                 if place.time % getattr(view, "stride", 1) == 0 and i >= min(back, place.time)
             ]
-            if (cut := next((i for i in entries if i - back >= excess), None)) is not None:
-                earlier = copy.deepcopy(episode[: cut + 1])
+            overlap = view.length - 1 if self.full else 0
+            cuts = (i for i in entries if i - back >= excess and i + overlap < len(episode) - 1)
+            if (cut := next(cuts, None)) is not None:
+                earlier = copy.deepcopy(episode[: cut + overlap + 1])
                 earlier[-1].step, earlier[-2].step["truncated"] = None, True
                 hand[:0] = episode[cut - back :]
                 waiting[:0] = [earlier] if entries[0] < cut else []
@@ -222,14 +281,15 @@ class Reference:
     # Reading
 
     def age(self, s, i):
-        return self.written[s] - self.places[s][i].serial
+        return 0 if self.keep_best else self.written[s] - self.places[s][i].serial
 
     def window(self, s, i):
         """The steps that a row shows, with None for padding."""
         places = self.places[s]
         if isinstance(self.view, jreplay.Sequences):
             return [None if j is None else places[j].step for j in self._rows(places, i)[:-1]]
-        return [place.step for place in places[i : i + getattr(self.view, "length", 1)]]
+        length = self.view.length if isinstance(self.view, jreplay.Windows) else 1
+        return [place.step for place in places[i : i + length]]
 
     def drawable(self):
         """Maps each drawable uid to its stream and its index in that stream's list."""
@@ -247,8 +307,7 @@ class Reference:
 
     def _has_past(self, places, i):
         start = self._window_start(places, i)
-        frames = getattr(self.view, "stack", None) or 1
-        return start >= 0 and start - min(frames - 1, places[start].time) >= 0
+        return start >= 0 and start - min(self.frames - 1, places[start].time) >= 0
 
     def _has_future(self, s, i):
         if not self.episodic:
@@ -258,6 +317,8 @@ class Reference:
         if getattr(self.view, "cross_episodes", False):
             return i + needed < len(places)
         steps = self._steps(places, i, needed)
+        if self.full:
+            return len(steps) == needed
         return len(steps) == needed or steps[-1]["terminated"] or steps[-1]["truncated"]
 
     def _steps(self, places, i, most):
@@ -267,13 +328,14 @@ class Reference:
         return steps
 
     def _obs(self, places, i):
-        stack = getattr(self.view, "stack", None)
+        stack = getattr(self.view, "stack", None) or getattr(self.view, "history", None)
         if stack is None:
             return 0.0 if i is None else places[i].obs
         if i is None:
             return [0.0] * stack
         frames = [place.obs for place in places[i - min(stack - 1, places[i].time) : i + 1]]
-        return [frames[0] if self.view.pad == "reset" else 0.0] * (stack - len(frames)) + frames
+        filler = 0.0 if getattr(self.view, "pad", "reset") == "zero" else frames[0]
+        return [filler] * (stack - len(frames)) + frames
 
     def read(self, s, i, n=None, gamma=None):
         """The fields that the view gives for this place."""
@@ -284,7 +346,13 @@ class Reference:
             return places[i].step
         if isinstance(self.view, jreplay.Sequences):
             return self._sequence(places, i)
-        steps = self._steps(places, i, n or getattr(self.view, "n", 1))
+        is_chunk = isinstance(self.view, jreplay.Chunks)
+        steps = self._steps(places, i, self.view.length if is_chunk else n or self.view.n)
+        chunk = {}
+        if is_chunk:
+            missing = self.view.length - len(steps)
+            chunk["action"] = [step["uid"] for step in steps + steps[-1:] * missing]
+            chunk["mask"] = [True] * len(steps) + [False] * missing
         gamma = self.view.gamma if gamma is None else gamma
         return {
             "obs": self._obs(places, i),
@@ -294,12 +362,28 @@ class Reference:
             "next_obs": self._obs(places, i + len(steps)),
             "steps": len(steps),
             "extras": steps[0]["extras"],
-        }
+        } | chunk
+
+    def newest(self, count):
+        """The uids `[count * streams]`."""
+        drawable = self.drawable()
+        columns = [[uid for uid in drawable if drawable[uid][0] == s][::-1] for s in self.streams]
+        return [column[k] if k < len(column) else 0 for k in range(count) for column in columns]
+
+    def shift(self, uid, steps):
+        """Returns the uid that is reached, and the steps to it."""
+        if uid not in (drawable := self.drawable()):
+            return 0, 0
+        s, i = drawable[uid]
+        episodes = self._episode_numbers(s) if self.episodic else [0] * len(self.places[s])
+        own = [x for x, (t, j) in drawable.items() if t == s and episodes[j] == episodes[i]]
+        reached = min(max(own.index(uid) + steps, 0), len(own) - 1)
+        return own[reached], reached - own.index(uid)
 
     def futures(self, s, i):
         """The observations that `Hindsight` chooses among."""
         number = len(self._steps(self.places[s], i, self.view.horizon))
-        return [self.places[s][i + k + 1].obs for k in range(number)]
+        return [self._obs(self.places[s], i + k + 1) for k in range(number)]
 
     def _rows(self, places, i):
         view = self.view
@@ -347,6 +431,8 @@ class Reference:
             keys = {uid: (-place.priority, place.slot, s) for uid, (s, place) in places.items()}
             ranking = sorted(keys, key=keys.get)
             mass = {uid: rank**-sampler.alpha for rank, uid in enumerate(ranking, 1)}
+        elif isinstance(sampler, Clipped):
+            mass = {uid: max(place.priority, sampler.floor) for uid, (_, place) in places.items()}
         elif isinstance(sampler, jreplay.Recent):
             mass = {uid: 0.5 ** (self.age(*at) / sampler.half_life) for uid, at in drawable.items()}
         else:

@@ -25,7 +25,7 @@ def uids_of(data, view):
         return data["uid"][0] if view.time_major else data["uid"][:, 0]
     if isinstance(view, jreplay.Sequences):
         return data.action[view.burn_in] if view.time_major else data.action[:, view.burn_in]
-    return data.action
+    return data.action[:, 0] if isinstance(view, jreplay.Chunks) else data.action
 
 
 class Scenario:
@@ -35,10 +35,13 @@ class Scenario:
     """Each call of `steps` picks one as the chance that a step terminates."""
     jumps = (0.0, 0.0, 0.1, 0.5)
 
-    def __init__(self, seed, view, sampler, capacity, streams, reject=False):
+    def __init__(self, seed, view, sampler, capacity, streams, reject=False, keep_best=False):
         self.rng = np.random.default_rng(seed)
         self.view, self.sampler, self.capacity, self.streams = view, sampler, capacity, streams
         self.reject, self.uid, self.newest = reject, 0, np.ones(streams, np.float32)
+        self.keep_best = keep_best
+        self.when_full = jreplay.KeepBest() if keep_best else jreplay.Overwrite()
+        self.when_full = jreplay.Reject() if reject else self.when_full
 
     def buffer(self, sharding=None):
         example = jax.tree.map(lambda x: x[(0,) * x.ndim], self.steps())
@@ -48,13 +51,15 @@ class Scenario:
             streams=self.streams,
             view=self.view,
             sampler=self.sampler,
-            when_full=jreplay.Reject() if self.reject else jreplay.Overwrite(),
+            when_full=self.when_full,
             sharding=sharding,
         )
 
     def reference(self):
         streams = math.prod(self.streams)
-        return Reference(self.capacity, streams, self.view, self.sampler, self.reject)
+        return Reference(
+            self.capacity, streams, self.view, self.sampler, self.reject, self.keep_best
+        )
 
     def steps(self, *time, mask=True):
         shape = (*time, *self.streams)
@@ -99,7 +104,8 @@ class Scenario:
     def rewriting(self):
         """Returns values and a mask for `rewrite`, and then the same for the reference."""
         view = self.view
-        window = (getattr(view, "burn_in", 0) + view.length,) if hasattr(view, "length") else ()
+        has_windows = isinstance(view, jreplay.Windows | jreplay.Sequences)
+        window = (getattr(view, "burn_in", 0) + view.length,) if has_windows else ()
         shape = (BATCH, *window)
         values = {
             "reward": self.rng.normal(size=shape).astype(np.float32),
@@ -251,7 +257,7 @@ def check_rows(reference, batch, uids, **overrides):
             np.testing.assert_allclose(data[name], wanted, 0, tolerance, err_msg=name)
     if isinstance(reference.view, jreplay.Hindsight):
         for uid, obs, steps in zip(uids, data["future_obs"], data["future_steps"], strict=True):
-            assert steps >= 1 and reference.futures(*drawable[uid])[steps - 1] == obs
+            assert steps >= 1 and reference.futures(*drawable[uid])[steps - 1] == obs.tolist()
 
 
 def check_entries(reference, entries, uids):
@@ -261,7 +267,8 @@ def check_entries(reference, entries, uids):
     def row(s, i):
         return True, s, reference.age(s, i), reference.places[s][i].priority
 
-    columns = entries.valid, entries.stream, entries.age, entries.priority
+    age = 0 * entries.stream if reference.keep_best else entries.age
+    columns = entries.valid, entries.stream, age, entries.priority
     expected = [row(*drawable[uid]) if uid in drawable else (False, 0, 0, 0) for uid in uids]
     assert list(zip(*(x.tolist() for x in columns), strict=True)) == expected
     assert not entries.id[~entries.valid].any()

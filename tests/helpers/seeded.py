@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 
 import jreplay
+from tests.helpers.own_samplers import Clipped
 from tests.helpers.scenario import Scenario
 
 # Set JREPLAY_SEED to try other programs and configurations.
@@ -47,15 +48,25 @@ def random_view(rng, kind):
             **joins,
         )
         return view, length + burn_in + (stack or 1)
+    if kind == "full":
+        length, burn_in, stride = pick(rng, 1, 2, 4), pick(rng, 0, 1, 3), pick(rng, 1, 2, 3)
+        view = jreplay.Sequences(length, burn_in=burn_in, stride=stride, stack=stack, full=True)
+        return view, length + burn_in + (stack or 1)
+    if kind == "chunks":
+        length, history = pick(rng, 1, 2, 5), stack or 1
+        return jreplay.Chunks(length, history=history, gamma=gamma, **joins), length + history
     if kind == "hindsight":
-        horizon = pick(rng, 1, 3, 6)
-        return jreplay.Hindsight(horizon, gamma=gamma, **joins), horizon + 1
+        horizon, n = pick(rng, 1, 3, 6), 1 if stack is None else 2
+        view = jreplay.Hindsight(horizon, gamma=gamma, n=n, stack=stack, pad=pad, **joins)
+        return view, max(horizon + 1, n + (stack or 1))
     return jreplay.Items(), 1
 
 
 def random_sampler(rng, kind):
     if kind in ("uniform", "distinct"):
         return jreplay.Uniform(replace=kind == "uniform")
+    if kind == "own":
+        return Clipped(floor=pick(rng, 0.5, 2.0))
     if kind == "recent":
         return jreplay.Recent(pick(rng, 0.5, 3, 1e9), beta=pick(rng, 0.0, 0.4, 1.0))
     options = {
@@ -70,10 +81,10 @@ def random_sampler(rng, kind):
     return jreplay.Prioritized(eps=pick(rng, 0.0, 0.01), initial=initial, **options)
 
 
-def random_scenario(rng, view_kind, sampler_kind, spare=None, reject=False):
+def random_scenario(rng, view_kind, sampler_kind, spare=None, **rule):
     view, least = random_view(rng, view_kind)
     streams = pick(rng, (), (1,), (3,), (2, 2))
     slots = least + (pick(rng, 0, 1, 2, 5, 11, 30, 70) if spare is None else spare)
     capacity = slots * math.prod(streams) - rng.integers(math.prod(streams))
     sampler = random_sampler(rng, sampler_kind)
-    return Scenario(rng, view, sampler, int(capacity), streams, reject), least
+    return Scenario(rng, view, sampler, int(capacity), streams, **rule), least

@@ -17,20 +17,12 @@ from jreplay._stores.eviction import Rule
 from tests.helpers.versions import enable_x64
 
 
-class MySampler(jreplay.Prioritized):
-    pass
-
-
 class MyView(jreplay.Items):
     pass
 
 
 class MyQueue(jreplay.Reject):
     pass
-
-
-class Prioritized(jreplay.Prioritized):
-    """By its name alone, this would load as the class that it changes."""
 
 
 class Reject(jreplay.Overwrite):
@@ -43,8 +35,6 @@ def changed(change):
 
 
 UNLOADABLE = {
-    "sampler is your own class MySampler": lambda: jreplay.init(0, 10, sampler=MySampler()),
-    "sampler is your own class Prioritized": lambda: jreplay.init(0, 10, sampler=Prioritized()),
     "view is your own class MyView": lambda: jreplay.init(0, 10, view=MyView()),
     "when_full is your own class MyQueue": lambda: jreplay.init(0, 10, when_full=MyQueue()),
     "when_full is your own class Reject": lambda: jreplay.init(0, 10, when_full=Reject()),

@@ -12,6 +12,7 @@ import jreplay
 from jreplay import Memory
 from jreplay._memory import codec, staging
 from jreplay._memory.storage import Compression, Directory
+from tests.helpers.own_samplers import Clipped
 from tests.helpers.scenario import (
     BATCH,
     add_to,
@@ -25,6 +26,8 @@ from tests.helpers.scenario import (
 from tests.helpers.seeded import pick, random_sampler, random_scenario
 
 UNBOUNDED = 10**6
+# A random program may begin with mostly steps that do not join.
+pytestmark = pytest.mark.filterwarnings("ignore:In .* steps, obs is not the next_obs")
 
 
 class Twins:
@@ -43,7 +46,7 @@ class Twins:
             streams=scenario.streams,
             view=scenario.view,
             sampler=scenario.sampler,
-            when_full=jreplay.Reject() if scenario.reject else jreplay.Overwrite(),
+            when_full=scenario.when_full,
             **storage(),
         )
         if grows:
@@ -110,6 +113,26 @@ class Twins:
             check_rows(self.reference, self.memory.read(id), uids.tolist())
             check_entries(self.reference, self.memory.entries(id), uids.tolist())
 
+    def neighbours(self):
+        if self.scenario.keep_best:
+            return
+        newest = self.memory.newest(2).reshape(-1, 2)
+        check_rows(self.reference, self.memory.read(newest), self.reference.newest(2))
+        if self.batches:
+            (id, uids), by = self.batches[-1], self.rng.integers(-9, 9, BATCH)
+            shifted, steps = zip(*map(self.reference.shift, uids, by), strict=True)
+            id, went = self.memory.shift(id, by)
+            assert went.tolist() == list(steps)
+            check_rows(self.reference, self.memory.read(id), shifted)
+
+    def remove(self):
+        if self.reference.drawable() and not isinstance(self.scenario.view, jreplay.Windows):
+            self.sample()
+            id, uids = self.batches[-1]
+            self.memory.remove(np.asarray(id)[:2])
+            self.reference.remove(uids[:2].tolist())
+            self.batches = []
+
     def cycles(self):
         """The usual loop, which gets a program of its own."""
         for _ in range(3):
@@ -127,7 +150,7 @@ class Twins:
         self.reference.truncate(np.ravel(mask))
 
     def pop(self):
-        if self.is_items:
+        if self.is_items and not self.scenario.keep_best:
             assert self.memory.pop(2).data["uid"].tolist() == self.reference.pop(2)
 
     def clear(self):
@@ -170,11 +193,13 @@ class Twins:
 
     def reload(self):
         self.memory.save(self.path)
-        self.memory = Memory.load(self.path, **self.storage())
+        like = self.memory if isinstance(self.memory.sampler, Clipped) else None
+        self.memory = Memory.load(self.path, like=like, **self.storage())
 
     def play(self, turns, rare):
         usual = {"add": 8, "extend": 2, "sample": 4, "update": 4, "cycles": 2, "ask": 1, "clone": 1}
         weights = usual | {"truncate": 1, "pop": 1, "clear": 0.2, "rewrite": 1, "read": 1}
+        weights |= {"neighbours": 1, "remove": 0.5}
         names, chances = list(weights), np.array(list(weights.values())) / sum(weights.values())
         for turn in range(1, turns):
             # Each of the rare ones makes programs compile anew, so they come at fixed turns.
@@ -185,8 +210,8 @@ class Twins:
         self.ask()
 
 
-def play(rng, view, sampler, tmp_path, turns, rare, *, grows=False, reject=False, storage=dict):
-    scenario, least = random_scenario(rng, view, sampler, spare=pick(rng, 2, 5, 11), reject=reject)
+def play(rng, view, sampler, tmp_path, turns, rare, *, grows=False, storage=dict, **rule):
+    scenario, least = random_scenario(rng, view, sampler, spare=pick(rng, 2, 5, 11), **rule)
     Twins(rng, scenario, least, tmp_path / "saved", grows, storage).play(turns, rare)
 
 
@@ -212,6 +237,8 @@ def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
         ("gpu", "sequences", "ranked", {}),
         ("cpu", "hindsight", "distinct", {}),
         ("cpu", "windows", "max_stored", {}),
+        ("cpu", "full", "own", {}),
+        ("cpu", "items", "prioritized", {"keep_best": True}),
         ("gpu", "windows", "recent", {"grows": True}),
     ],
     indirect=["layout"],
@@ -235,6 +262,7 @@ def test_longer_mixes_of_methods(rng, layout, view, sampler, options, tmp_path, 
                 ("compress", "items", "uniform", {}),
                 ("directory", "transitions", "prioritized", {"grows": True}),
                 ("compress", "hindsight", "ranked", {}),
+                ("compress", "chunks", "own", {}),
                 ("directory", "windows", "recent", {}),
             ]
         ),
