@@ -41,6 +41,8 @@ _ABSENT = NOWHERE
 _CHUNK = 256
 """The most positions that enter a log at a time; each is a deletion and an insertion."""
 _ROW = 32
+_SIGN_BIT = 12
+"""The edits that enter a log at once are fewer than `2**11`, so their count fits below this bit."""
 
 
 def _padded(length: int) -> int:
@@ -102,22 +104,21 @@ class Log(Run):
         return position, rank - take(self.shift, passed)
 
 
-def _running_sums(steps: jax.Array, *, inclusive: bool) -> jax.Array:
-    """Running sums of a level's worth of small integers, as rows of `_ROW`.
+def _running_sums(steps: jax.Array) -> jax.Array:
+    """Running sums of a level's worth of integers, whose partial sums stay below `2**24`.
 
     A matrix product is several times faster than `cumsum`, and exact at these sizes.
     """
-    rows = steps.reshape(-1, _ROW)
-    upper = np.triu(np.ones((_ROW, _ROW), np.float32), 0 if inclusive else 1)
-    sums = jnp.dot(rows.astype(jnp.float32), upper, precision="highest").astype(jnp.int32)
-    totals = sums[:, -1] if inclusive else sums[:, -1] + rows[:, -1]
-    return sums + (running_sum(totals) - totals)[:, None]
+    upper = np.triu(np.ones((_ROW, _ROW), np.float32))
+    rows = steps.reshape(-1, _ROW).astype(jnp.float32)
+    sums = jnp.dot(rows, upper, precision="highest").astype(jnp.int32)
+    return materialize(sums + (running_sum(sums[:, -1]) - sums[:, -1])[:, None]).reshape(-1)
 
 
 def _merge(level: Run, edits: Log, index: jax.Array) -> Run:
     """Applies edits, each of which sorts after `index` entries, in time linear in the level."""
     if isinstance(level, Log):
-        return _merge_by_summing(level, edits, index)
+        return _merge_logs(level, edits, index)
     return by_platform(level, edits, index, plain=_merge_by_summing, gpu=_merge_in_one_pass)
 
 
@@ -147,24 +148,35 @@ def _merge_in_one_pass(run: Run, edits: Log, index: jax.Array) -> Run:
     return once(Run(key=key, position=position))
 
 
-def _merge_by_summing(level: Run, edits: Log, index: jax.Array) -> Run:
-    cancels, growth = _effect(level, edits, index)
-    landing = jnp.where(edits.sign != 0, index + running_sum(growth) - growth, NOWHERE)
+def _landing(edits: Log, index: jax.Array, growth: jax.Array) -> jax.Array:
+    return jnp.where(edits.sign != 0, index + running_sum(growth) - growth, NOWHERE)
+
+
+def _merge_by_summing(run: Run, edits: Log, index: jax.Array) -> Run:
+    cancels, growth = _effect(run, edits, index)
+    landing = _landing(edits, index, growth)
     # Each entry comes from one further along the old level, except where an edit lands.
-    advance = put(jnp.ones_like(level.key), landing, -growth, "add")
-    source = materialize(_running_sums(advance, inclusive=True) - 1).reshape(-1)
+    source = _running_sums(put(jnp.ones_like(run.key), landing, -growth, "add")) - 1
     landing = jnp.where(cancels, NOWHERE, landing)
+    new = Run(key=edits.key, position=edits.position)
+    return jax.tree.map(lambda old, new: put_distinct(take(old, source), landing, new), run, new)
 
-    def merged(old: jax.Array, new: jax.Array) -> jax.Array:
-        return put_distinct(take(old, source), landing, new)
 
-    key, position = merged(level.key, edits.key), merged(level.position, edits.position)
-    if not isinstance(level, Log):
-        return Run(key=key, position=position)
-    sign = merged(level.sign, edits.sign)
-    below = merged(level.below, edits.below - take(level.shift, index))
-    shift = _running_sums(sign, inclusive=False).reshape(-1)
-    return Log(key=key, position=position, sign=sign, below=below, shift=shift)
+def _merge_logs(log: Log, edits: Log, index: jax.Array) -> Log:
+    cancels, growth = _effect(log, edits, index)
+    landing = _landing(edits, index, growth)
+    # One running sum serves for the growth and for the signs.
+    both = growth + (edits.sign << _SIGN_BIT)
+    both = _running_sums(put(jnp.zeros_like(log.key), landing, both, "add"))
+    signs = (both + (1 << _SIGN_BIT - 1)) >> _SIGN_BIT
+    source = materialize(iota(len(both)) - both + (signs << _SIGN_BIT))
+    moved = jax.tree.map(lambda old: take(old, source), log)
+    moved, shift = moved.replace(shift=moved.shift + signs), take(log.shift, index)
+    new = edits.replace(
+        below=edits.below - shift, shift=shift + running_sum(edits.sign) - edits.sign
+    )
+    landing = jnp.where(cancels, NOWHERE, landing)
+    return jax.tree.map(lambda old, new: put_distinct(old, landing, new), moved, new)
 
 
 class Order(Node):

@@ -16,6 +16,7 @@ from jreplay._core.buffer import config_of
 from jreplay._kernels import platforms
 from jreplay._memory import calls, drawing, writes
 from jreplay._memory.program import Program
+from tests.helpers.neighbours import KINDS, neighbourly_cycles
 from tests.helpers.setups import SAMPLERS, VIEWS, constant_steps
 
 # A TPU can keep a temporary in up to 128 MiB of fast memory, where the oracle would not see it.
@@ -95,6 +96,12 @@ def test_reading_and_rewriting_work_in_place(platform, view, sampler):
         return empty(platform, view, sampler), (steps(3, STREAMS), keys)
 
     message, temporaries = check(platform, lambda *args: lax.scan(refresh, *args), arguments)
+    assert not message and temporaries < 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_neighbours_and_own_samplers_work_in_place(platform, kind):
+    message, temporaries = check(platform, *neighbourly_cycles(kind, CAPACITIES[platform]))
     assert not message and temporaries < 1
 
 

@@ -62,10 +62,10 @@ def test_a_memory_compiles_nothing_for_another_distance():
     memory = Memory(100)
     memory.extend(np.arange(50))
     id = np.asarray(memory.newest())
-    memory.shift(id, -1)
+    memory.shift(id, -9)
     with compilations() as compiled:
-        went = [int(memory.shift(id, -k)[1][0]) for k in (2, 3, 7)]
-    assert went == [-2, -3, -7] and len(compiled) <= 2  # Indexing the result takes two.
+        went = [memory.shift(id, -k)[1].item() for k in (2, 3, 7)]
+    assert went == [-2, -3, -7] and not compiled
 
 
 def test_remove_frees_the_slots_and_leaves_other_streams_their_ids():

@@ -11,6 +11,7 @@ import pytest
 import jreplay
 from jreplay._base import versions
 from jreplay._kernels import Layout, platforms
+from tests.helpers.neighbours import KINDS, neighbourly_cycles
 from tests.helpers.setups import SAMPLERS, VIEWS
 
 CAPACITY = 2**18
@@ -98,6 +99,14 @@ def test_a_donated_loop_has_no_buffer_sized_temporary(view, sampler, shape):
 def test_the_other_choices_work_in_place(options):
     function, args = loop(jreplay.Items(), **options)
     jreplay.assert_in_place(function, *args)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_neighbours_and_own_samplers_work_in_place(kind):
+    run, arguments = neighbourly_cycles(kind, CAPACITY)
+    function, args = jax.jit(run, donate_argnums=0), jax.eval_shape(arguments)
+    jreplay.assert_in_place(function, *args)
+    assert function.lower(*args).compile().memory_analysis().temp_size_in_bytes < CAPACITY
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

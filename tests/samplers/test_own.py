@@ -29,7 +29,7 @@ def filled(sampler, **options):
 
 @pytest.mark.parametrize("stratified", [True, False])
 def test_a_sum_tree_draws_in_proportion(layout, rng, stratified):
-    values = np.zeros(70, np.float32)
+    values = np.zeros(70)
     tree = SumTree.empty(70)
     for _ in range(5):
         index, new = rng.choice(70, 40, replace=False), rng.random(40, np.float32) + 0.1
@@ -37,7 +37,7 @@ def test_a_sum_tree_draws_in_proportion(layout, rng, stratified):
     np.testing.assert_allclose(tree.total, values.sum(), rtol=1e-6)
     index, probability = jax.device_get(tree.draw(KEY, 20_000, stratified=stratified))
     np.testing.assert_allclose(probability, values[index] / values.sum(), rtol=1e-5)
-    assert_follows(np.cumsum(values > 0)[index] - 1, values[values > 0] / values.sum(dtype=float))
+    assert_follows(np.cumsum(values > 0)[index] - 1, values[values > 0] / values.sum())
 
 
 def test_a_sum_tree_survives_any_index_and_value(layout):
@@ -59,7 +59,7 @@ def test_a_sum_tree_refuses_what_it_would_misread():
         tree.set(jnp.arange(2), jnp.ones((2, 1)))
     stack = jax.vmap(lambda value: tree.set(0, value))(jnp.arange(3.0))
     assert jax.vmap(lambda tree: tree.total)(stack).tolist() == [0, 1, 2]
-    with pytest.raises(ValueError, match="under jax.vmap"):
+    with pytest.raises(ValueError, match="a stack of SumTrees"):
         stack.draw(KEY, 1)
 
 
