@@ -53,9 +53,9 @@ def copy_of(path):
     return Path(shutil.copytree(path, Path(tempfile.mkdtemp(dir=".")) / "copy")).resolve()
 
 
-def checkpoint(**claims):
+def checkpoint(version=1, **claims):
     """Two streams of 6 slots in two parts. A claim such as `buffer__slots` names a nested key."""
-    path = copy_of(ROOT / "tests/data/checkpoint_v1/episodes")
+    path = copy_of(ROOT / f"tests/data/checkpoint_v{version}/episodes")
     manifest = json.loads((path / MANIFEST).read_text())
     del manifest["sha256"]
     for name, value in claims.items():
@@ -202,6 +202,12 @@ REFUSALS = {
         lambda: jreplay.load(stretched_checkpoint()),
         "lacks some of the data",
     ),
+    "load, slots not in the index": (
+        load(version=2, buffer__slots=2**29, slots_per_part=2**28),
+        "but the manifest claims",
+    ),
+    "load, no index": (load(version=2, indexes=[]), "names no index"),
+    "load, indexes not listed": (load(version=2, indexes=7), "is malformed"),
     "load, streams": (load(buffer__streams=[10**4, 10**4]), STREAMS),
     "load, streams not on disk": (load(buffer__streams=[2**22]), r"claims .*\[4194304, 2\]"),
     "load, stack": (load(buffer__stacked=[10**9]), r"stacked is \[1000000000\], but"),

@@ -53,11 +53,11 @@ def _row_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
 
 
-def _movable_leaves(schema: Schema, view: View) -> dict[str, int]:
-    """Returns the leaves that views only move about, by their names in a checkpoint."""
+def saved_leaves(schema: Schema, view: View) -> dict[str, int]:
+    """Returns the numbers of the leaves that have a column, by its name in a checkpoint."""
     parts = {"item": (tree := leaf_numbers(schema))}
     if isinstance(view, EpisodeView):
-        parts = {name: getattr(tree, name) for name in ("obs", "action", "extras")}
+        parts = {name: getattr(tree, name) for name in ("obs", "action", "reward", "extras")}
     return {
         f"{name}_{i}": leaf
         for name, part in parts.items()
@@ -72,8 +72,9 @@ class Codec:
         self.schema, self.storage = (schema := config.schema), storage
         large = {
             name: leaf
-            for name, leaf in _movable_leaves(schema, view).items()
-            if _row_bytes(schema.fields[leaf]) >= storage.least_bytes
+            for name, leaf in saved_leaves(schema, view).items()
+            # Views compute with rewards, and only move the other leaves about.
+            if _row_bytes(schema.fields[leaf]) >= storage.least_bytes and "reward" not in name
         }
         if not large:
             warn(
@@ -166,8 +167,13 @@ class Codec:
         pairs = zip(numbers, ends, strict=True)
         return [rows[end - x.size : end].reshape(x.shape + field.shape) for x, end in pairs]
 
+    def pooled(self) -> dict[str, tuple[Field, Any]]:
+        """Returns the field of each pool, and what reads its rows, by its name in a checkpoint."""
+        triples = zip(self._names, self._fields, self.pools, strict=True)
+        return {name: (field, pool.read) for name, field, pool in triples}
+
     def fetched(self, part: Arrays) -> Arrays:
-        """Turns a part of the buffer into one of a checkpoint."""
+        """Turns a part of the buffer into one of the saved form."""
         large = {}
         for pool, name in enumerate(self._names):
             if name in part:

@@ -11,10 +11,11 @@ from jreplay._memory.drawing import Sizes
 from jreplay._memory.gate import Gate
 from jreplay._memory.keys import Keys
 from jreplay._memory.options import Options
+from jreplay._memory.saving import Saves
 from jreplay._memory.storage import Directory
 
 Attributes = dict[str, Any]
-_LIVE = ("_gate", "_keys", "_state", "load")
+_LIVE = ("_gate", "_keys", "_state", "_saves", "load")
 
 
 def snapshot(memory: Any) -> Attributes:
@@ -64,7 +65,8 @@ def revived(snapshot: Attributes) -> Attributes:
     if not keys.is_seeded and not stored:  # It is a template, as for one memory for each agent.
         keys = Keys(None, is_sharded=options.sharding is not None)
     rest["_sizes"] = Sizes(rest.get("_sizes", ()))
-    return rest | {"_options": options, "_state": state, "_keys": keys, "_gate": gate}
+    live = {"_options": options, "_state": state, "_keys": keys, "_gate": gate, "_saves": Saves()}
+    return rest | live
 
 
 def _device_named(name: tuple[str, int] | None) -> Any:

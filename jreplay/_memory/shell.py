@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -37,6 +37,7 @@ from jreplay._memory.keys import Keys
 from jreplay._memory.learning import LearnStep, compiled, detached_state
 from jreplay._memory.limiter import RateLimit, check_limit
 from jreplay._memory.options import NO_VIEW, Options
+from jreplay._memory.saving import Saves
 from jreplay._memory.state import State
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
@@ -113,6 +114,7 @@ class Memory:
             capacity, streams, view, sampler, when_full, sharding, device, directory, compress
         )
         self._state: State | None = None
+        self._saves = Saves()
         self._guard()
         if example is not None:
             with self._filling():
@@ -177,30 +179,54 @@ class Memory:
     def sampler(self) -> Sampler:
         return host_copy(self._options.sampler)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> Future[None] | None:
         """Writes a checkpoint, as `jreplay.save` does, with the key and whether the memory grows.
 
         Other threads wait meanwhile. It may be called from a signal handler, or at exit.
+
+        Args:
+            path: As in `jreplay.save`.
+            wait: With False, it copies what has changed and returns a `Future`, and the files are
+                written in the background. The checkpoint is the memory as it was at this call. A
+                failure that you do not take from the future is raised by the next `save`, once
+                that has done its own work, or by `close`, or at exit.
+
+        Examples:
+            >>> import tempfile
+            >>> memory = jreplay.Memory(100)
+            >>> memory.add(1)
+            >>> with tempfile.TemporaryDirectory() as path:
+            ...     saving = memory.save(path, wait=False)
+            ...     memory.add(2)
+            ...     saving.result()
+            ...     print(jreplay.Memory.load(path).contents())
+            [1]
         """
+        wait = checks.switch("wait", wait)
         with self._gate.lock:
             self._gate.settle()
         if versions.is_transforming():
             # A signal handler has interrupted JAX's tracing, of which a new thread knows nothing.
             with self._gate.lock, Deferred(), ThreadPoolExecutor(1) as pool:
-                pool.submit(self._save, path).result()
-        else:
-            with self._gate.lock, Deferred(interruptible=True):
-                self._save(path)
+                return pool.submit(self._save, path, wait).result()
+        with self._gate.lock, Deferred(interruptible=True):
+            return self._save(path, wait)
 
-    def _save(self, path: str | os.PathLike[str]) -> None:
+    def _save(self, path: str | os.PathLike[str], wait: bool) -> Future[None] | None:
         stage = (state := self._existing("save")).stage
-        with versions.without_mesh(), stage.own_settings():
+        with versions.without_mesh(), stage.own_settings(), self._saves.after_the_last():
             with Deferred():
                 buffer = stage.buffer()
             facts: dict[str, Any] = {"key": self._keys.words, "grows": self.capacity is None}
             if self._sizes.uses:
                 facts["sizes"] = list(self._sizes.uses.items())
-            checkpoint.write(path, buffer, facts, state.codec)
+            begin = functools.partial(
+                checkpoint.begin, path, buffer, facts, state.codec, stage.history
+            )
+            if wait:
+                return begin()()
+            with Deferred():  # Nothing may come between the start and the thread that finishes.
+                return self._saves.start(path, begin, may_exceed_ram=state.codec is not None)
 
     @classmethod
     def load(
@@ -608,7 +634,8 @@ class Memory:
     def close(self) -> None:
         """Frees the data and empties `directory`. Waits, and all later calls, raise `ClosedError`.
 
-        Leaving a `with memory:` block does the same. To keep the data, call `save` first.
+        Leaving a `with memory:` block does the same. To keep the data, call `save` first. This
+        waits for a save in the background.
         """
         with self._gate.lock, Deferred():
             self._gate.close()
@@ -617,6 +644,7 @@ class Memory:
                 self._gate.writers.close()
             if self._options.storage:
                 self._options.storage.close()
+        self._saves.report()
 
     def __enter__(self) -> Self:
         self._gate.check_open()

@@ -27,6 +27,7 @@ from jreplay._memory.calls import Call, MayFailError, Verb, change, read
 from jreplay._memory.inputs import to_host
 from jreplay._memory.joins import Joins
 from jreplay._memory.program import MOST_PROGRAMS, Plan, Program, program_for
+from jreplay._memory.saving import History
 from jreplay._memory.tally import Tally
 from jreplay._memory.writes import MOST_BYTES, Write
 from jreplay._views.base import EpisodeView
@@ -47,6 +48,7 @@ class Stage:
         self.streams = math.prod(buffer.streams)
         self._most_steps = writes.most_steps(self.config.schema, self.streams)
         self.is_episodic = isinstance(static_view(buffer), EpisodeView)
+        self._slots_per_step = static_view(buffer)._slots_per_step
         self._numbers = writes.leaf_numbers(self.config.schema)
         self.checks_joins = getattr(static_view(buffer), "check_joins", False)
         self._calls: list[Write | Call] = []
@@ -91,8 +93,8 @@ class Stage:
         return self._breaks
 
     def recount(self, *, is_empty: bool) -> None:
-        """Starts the tally anew, from what the buffer holds."""
-        buffer, self._joins = self.buffer(), None
+        """Starts the tally and the history anew, from what the buffer holds."""
+        buffer, self._joins, self.history = self.buffer(), None, History()
         view, slots = static_view(buffer), self.config.slots
         if is_empty:
             self._tally = tally.of_nothing(view, slots, self.streams)
@@ -126,6 +128,7 @@ class Stage:
 
     def _note(self, write: Write, ends: Any, breaks: np.ndarray | None) -> None:
         self._tally.write(write, ends, breaks)
+        self.history.note(rows=write.steps * self._slots_per_step)
         if breaks is not None:
             self._breaks += int(np.count_nonzero(breaks))
 

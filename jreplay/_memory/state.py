@@ -26,7 +26,7 @@ from jreplay._core.config import Config, check_capacity
 from jreplay._core.contents import contents
 from jreplay._memory import drawing, ending, placement
 from jreplay._memory.calls import change, padded, read, usual_rows
-from jreplay._memory.codec import Codec
+from jreplay._memory.codec import Codec, saved_leaves
 from jreplay._memory.drawing import Request
 from jreplay._memory.inputs import FewShapes, host_copy, to_host
 from jreplay._memory.keys import typed
@@ -193,6 +193,8 @@ class State:
 
     def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
         id, leaves, mask = access.check_rewrite(self.config, self.view, id, values, mask)
+        names = saved_leaves(self.config.schema, self.view)
+        self.stage.history.note(arrays=[name for name in names if leaves[names[name]] is not None])
         if self.codec:
             self._sweep(if_due=True)
             leaves = self.codec.encode_values(leaves)

@@ -38,6 +38,11 @@ def blank(config: Config, scalars: Arrays, has_priorities: bool) -> Shard:
     )
 
 
+def blank_of(name: str) -> int:
+    """Returns what an array holds in the slots of `blank`."""
+    return 1 if name == "priority" else 0
+
+
 def read_slots(shard: Shard, start: jax.Array, number: int) -> Arrays:
     """Returns arrays `[streams, number, ...]`: so many slots of every stream, from `start`."""
     return jax.tree.map(_encode, _slot_arrays(shard, start, number))

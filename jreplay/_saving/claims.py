@@ -34,8 +34,10 @@ def _check_sizes(manifest: Json) -> None:
     slots = checks.whole_number("slots", saved["slots"], most=-(-checks.MAX_CAPACITY // streams))
     width = checks.whole_number("slots_per_part", manifest["slots_per_part"])
     needed = checks.whole_number("the number of parts", -(-slots // width), most=form.MAX_PARTS)
-    if (listed := len(manifest["parts"]) - 1) != needed:
+    if manifest["version"] == 1 and (listed := len(manifest["parts"]) - 1) != needed:
         raise ValueError(f"it needs {needed:,} parts of slots, but lists {listed:,}.")
+    if manifest["version"] != 1 and not isinstance(manifest["indexes"], list):
+        raise TypeError("indexes is not a list")
     if (found := np.shape(manifest["scalars"]["max_priority"])) != tuple(saved["stacked"]):
         raise ValueError(f"stacked is {saved['stacked']}, but the scalars have shape {found}.")
 

@@ -1,12 +1,14 @@
 """A checkpoint's folder: its manifest, and replacing it in one step.
 
-    jreplay-checkpoint.json      names the data folder, and holds every checksum
-    jreplay-data-5f3a09c1/       complete, and never changed again
-    jreplay-data-b27e44d0/       being written, or left by a save that was killed
+    jreplay-checkpoint.json      names the last save, and holds the checksums of its indexes
+    jreplay-data-5f3a09c1/       an earlier save, of which only the segments still in use are left
+    jreplay-data-b27e44d0/       the last save: its indexes, and the segments that it added
 
-Renaming a new manifest over the old one is the commit. Until then the old data is not touched.
+No file is ever changed. Renaming a new manifest over the old one is the commit, and only after that
+is anything deleted that the old one needs.
 """
 
+import collections
 import contextlib
 import hashlib
 import json
@@ -21,48 +23,38 @@ from typing import Any
 
 from jreplay._base import checks
 from jreplay._base.stored import read_json
+from jreplay._saving.index import Index, data_folder, digest_of, index_file
+from jreplay._saving.segments import file_of
 from jreplay._saving.structure import Json
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "jreplay-checkpoint.json"
 _FORMAT = "jreplay checkpoint"
 _DRAFT = MANIFEST + ".new"
 _DATA = re.compile(r"jreplay-data-[0-9a-f]{8}")
-_FROM_THE_SYSTEM = ("lost+found", ".DS_Store")
 # A `Path` keeps one slash of "gs://". A single letter before the colon is a drive of Windows.
 _OBJECT_STORES = ("gs", "s3", "az", "hf")
 
 
 def check_path(path: Any, *, to_write: bool) -> Path:
-    """Accepts a path of the file system, and makes it absolute as Orbax needs it."""
+    """Accepts a path of the file system, and makes it absolute."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"path must be a str or a Path, got a {type(path).__name__}. It is the first argument."
         )
     root = checks.local_path("path", path)
-    _check_local(root, to_write)
-    # Orbax turns a backslash into a slash, and finds what it wrote with an unescaped glob.
-    for character in "\\[" if to_write else "\\":
-        if character in root.as_posix():
-            raise ValueError(
-                f'path must not contain "{character}", which Orbax misreads, but it leads to '
-                f"{root}. Rename that folder or choose another."
-            )
-    return root
-
-
-def _check_local(root: Path, to_write: bool) -> None:
-    for store in _OBJECT_STORES:
-        if root.parts[:2] == ("/", store):
-            raise ValueError(
-                f"path must not be under /{store}/, which Orbax takes for {store}://, but it leads "
-                f"to {root}. Choose another folder, or mount this one elsewhere."
-            )
-        if to_write and f"{store}:" in root.parts:
+    if "\\" in root.as_posix():
+        raise ValueError(
+            f"path must not contain a backslash, which TensorStore takes for a slash, but it leads "
+            f"to {root}. Rename that folder or choose another."
+        )
+    for store in _OBJECT_STORES if to_write else ():
+        if f"{store}:" in root.parts:
             raise ValueError(
                 f"path must name a folder on a local or mounted file system, but {root} has the "
                 f"remains of {store}:// in it. Mount the bucket, and pass the path of the mount."
             )
+    return root
 
 
 def damaged(root: Path, cause: str) -> ValueError:
@@ -70,9 +62,27 @@ def damaged(root: Path, cause: str) -> ValueError:
     return ValueError(f"The checkpoint at {root} is damaged: {cause}.")
 
 
-def data_folder(root: Path, token: int) -> Path:
-    """The folder of one save's parts."""
-    return root / f"jreplay-data-{token:08x}"
+@contextlib.contextmanager
+def reading(root: Path, what: str) -> Iterator[None]:
+    """Surrounds calls of TensorStore, which reports every failure as a `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("PERMISSION_DENIED"):
+            raise PermissionError(f"Could not read {root}: {error}") from error
+        raise damaged(root, f"{what} cannot be read ({error})") from error
+
+
+def read_indexes(root: Path, manifest: Json, only: int | None = None) -> list[Index]:
+    """Returns the verified index of every process that took part in the save, or of `only` one."""
+    indexes = []
+    for process, digest in enumerate(manifest["indexes"]):
+        path = index_file(root / manifest["data"], process)
+        try:
+            indexes += [Index.read(path, digest)] if only in (None, process) else []
+        except ValueError as error:
+            raise damaged(root, f"{path.name} {error}") from error
+    return indexes
 
 
 def read_manifest(root: Path) -> Json:
@@ -136,14 +146,16 @@ def locked(root: Path, *, to_write: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def saving(root: Path) -> Iterator[int]:
-    """Yields the token of a new data folder. Afterwards only the committed one is left."""
+    """Yields the token of a new data folder. Afterwards only what is committed is left."""
     if root.exists() and not root.is_dir():
         raise FileExistsError(f"{root} is a file, not a checkpoint. Choose another path.")
     root.mkdir(parents=True, exist_ok=True)
     with locked(root, to_write=True):
-        _check_ours(root)
-        _sweep(root)
+        _check_replaceable(root)
         try:
+            if (root / _DRAFT).exists():  # A save was killed, and its files take room.
+                _sweep(root)
+            (root / _DRAFT).touch()
             while data_folder(root, token := secrets.randbits(32)).exists():
                 pass
             data_folder(root, token).mkdir()
@@ -152,49 +164,64 @@ def saving(root: Path) -> Iterator[int]:
             _sweep(root)
 
 
-def _check_ours(root: Path) -> None:
-    """Accepts a checkpoint, even a damaged one, and a folder with nothing else in it."""
-    harmless = {_DRAFT, *_FROM_THE_SYSTEM, *(path.name for path in _data_in(root))}
-    others = sorted(set(os.listdir(root)) - harmless)
-    if MANIFEST in others and (
-        _data_in(root) or _FORMAT.encode() in (root / MANIFEST).read_bytes()
-    ):
-        with contextlib.suppress(ValueError):
-            if version := _newer_version(read_json(root / MANIFEST)):
-                raise FileExistsError(
-                    f"{root} has format version {version}, from a newer jreplay, and save will "
-                    "not replace it. Upgrade jreplay, or choose another path."
-                )
+def _check_replaceable(root: Path) -> None:
+    """Accepts a checkpoint, even a damaged one. Files under other names are never touched."""
+    if not (root / MANIFEST).exists():
         return
-    if others:
+    if not _data_in(root) and _FORMAT.encode() not in (root / MANIFEST).read_bytes():
         raise FileExistsError(
-            f"{root} is not a checkpoint, and save will not replace it: it holds {others[0]}. "
-            "Choose a new or empty folder."
+            f"{root} is not a checkpoint, but has a file {MANIFEST}, which save will not replace. "
+            "Choose another folder."
         )
+    with contextlib.suppress(ValueError):
+        if version := _newer_version(read_json(root / MANIFEST)):
+            raise FileExistsError(
+                f"{root} has format version {version}, from a newer jreplay, and save will "
+                "not replace it. Upgrade jreplay, or choose another path."
+            )
 
 
 def _sweep(root: Path) -> None:
-    """Deletes the data that the manifest does not name. In doubt, deletes nothing."""
+    """Deletes the data that the manifest does not need. In doubt, deletes nothing."""
     with contextlib.suppress(OSError, ValueError):
-        current = read_manifest(root)["data"] if MANIFEST in os.listdir(root) else None
-        for path in _data_in(root):
-            if path.name != current:
-                shutil.rmtree(path, ignore_errors=True)
+        manifest = read_manifest(root) if MANIFEST in os.listdir(root) else {"data": None}
+        needed: dict[Path, set[str]] = collections.defaultdict(lambda: {".zarray"})
+        for index in read_indexes(root, manifest) if "indexes" in manifest else ():
+            for blocks, number in index.places(root):
+                needed[blocks].add(file_of(blocks, number).name)
+        for data in _data_in(root):
+            if data.name != manifest["data"]:
+                _keep_only(data, needed)
         (root / _DRAFT).unlink(missing_ok=True)
 
 
-def commit(data: Path, content: Json) -> None:
-    """Makes this data the checkpoint, once all of it is on the disk."""
-    root = data.parent
+def _keep_only(data: Path, needed: dict[Path, set[str]]) -> None:
+    if not any(blocks.parent == data for blocks in needed):
+        return shutil.rmtree(data, ignore_errors=True)
+    for path in data.iterdir():
+        if path in needed:
+            for name in set(os.listdir(path)) - needed[path]:
+                (path / name).unlink()
+        elif path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def commit(data: Path, content: Json, processes: int) -> None:
+    """Makes this save the checkpoint, once all of it is on the disk. Its segments already are."""
+    root, indexes = data.parent, [index_file(data, process) for process in range(processes)]
     manifest = {"format": _FORMAT, "version": VERSION, "data": data.name} | content
+    manifest["indexes"] = [digest_of(path.read_bytes()) for path in indexes]
     (root / _DRAFT).write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1))
-    for path in (*data.rglob("*"), data, root / _DRAFT, root):
-        _sync(path)
+    for path in (*data.glob("blocks-*"), data, root / _DRAFT, root):
+        sync(path)
     os.replace(root / _DRAFT, root / MANIFEST)
-    _sync(root)
+    sync(root)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Returns once the file, or the names in the folder, are on the disk."""
     # Some systems cannot sync a folder, and Windows syncs only what is open for writing.
     with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
         handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

@@ -1,6 +1,6 @@
 """The saved form of a buffer: a description, and parts that are named arrays.
 
-Checkpoints, pickles and a `Memory`'s conversions all take a buffer apart with `Source`, and put one
+Pickles and a `Memory`'s conversions take a buffer apart with `Source`. They and checkpoints put one
 together with `Outline`. Both move a few slots of every stream at a time, to spare memory.
 """
 
@@ -23,7 +23,7 @@ from jreplay._saving.structure import Json
 from jreplay._stores.saved import Arrays
 
 MAX_PARTS = 2**16
-# A part is a 32nd of the buffer, but worth Orbax's fixed cost, and small for each process.
+# A part is a 32nd of the buffer, but worth the fixed cost of a call, and small for each process.
 _PARTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**25, 2**28
 
 
@@ -144,11 +144,13 @@ class Outline(NamedTuple):
         }
         return {part.name: by_length[part.slots] for part in parts}
 
-    def filled(self, parts: list[Part], read: Callable[[Part], Arrays]) -> Buffer:
-        """Returns the buffer with what `read` gives for each part."""
+    def filled(self, parts: list[Part], read: Callable[[Part], Arrays | None]) -> Buffer:
+        """Returns the buffer with what `read` gives for each part. None leaves it blank."""
         shard = _blank(*self)
         for part in parts:
-            shard = _insert(self.placement, part.slots, shard, read(part), np.int32(part.start))
+            if (arrays := read(part)) is not None:
+                shard = _insert(self.placement, part.slots, shard, arrays, np.int32(part.start))
+            del arrays
             jax.block_until_ready(shard)  # Or the next part would be read while this one is held.
         return from_state(self.placement.config, _reindex(self.placement, shard))
 

@@ -22,14 +22,13 @@ from jreplay._core.shard import Shard
 from jreplay._core.verbs import with_layout
 from jreplay._kernels import Layout
 from jreplay._saving import description
-from jreplay._saving.folder import VERSION
 from jreplay._saving.form import Outline, Source, parts_in, undisturbed
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
 from jreplay._saving.verbs import converted
 from jreplay._stores.columns import Columns
-from jreplay._stores.reel import Reel
 
+_VERSION = 1
 _FIRST_PROCESS = os.getpid()
 _PROTOCOL = 2
 """From this protocol on, Python reduces an object to the arguments of `__new__` and a state."""
@@ -79,7 +78,7 @@ def _reduce_buffer(name: str, buffer: Buffer) -> Any:
             source.check_loadable(content, own)
         except (TypeError, ValueError):  # Nor has one whose arrays were cast, sliced or dropped.
             return _reduce_as_it_is(buffer)
-        content |= {"version": VERSION, "classes": own}
+        content |= {"version": _VERSION, "classes": own}
         if on_host:
             return _unpickle, (name, content | _train_state(buffer))
         parts = {part.name: jax.device_get(source.read(part)) for part in parts_in(content)}
@@ -99,12 +98,8 @@ def _train_state(buffer: Buffer) -> Json:
 def _blanked(shard: Shard) -> Shard:
     """Zeroes what was cleared or popped, as the saved form does, but with NumPy alone."""
     store, ring = shard.store, shard.store.ring
-    count, newest = (
-        (store.stored, store.head)
-        if isinstance(store, Reel)
-        else (ring.held, ring.tail + ring.held - 1)
-    )
-    in_use = (newest[..., None] - np.arange(ring.slots)) % ring.slots < count[..., None]
+    oldest, count = store.rows_in_use()
+    in_use = (np.arange(ring.slots) - oldest[..., None]) % ring.slots < count[..., None]
     *stacked, stream, slot = np.nonzero(~in_use)
 
     def blanked(array: np.ndarray) -> np.ndarray:
@@ -126,7 +121,7 @@ ForkingPickler.register(Buffer, _reduce_as_it_is)
 
 def _rebuild_buffer(content: Json) -> Buffer:
     saved = content["buffer"]
-    check_known("format version", [content["version"]], [VERSION])
+    check_known("format version", [content["version"]], [_VERSION])
     description.check_names(saved)
     description.check_precision(saved)
     with jax.core.eval_context(), undisturbed():

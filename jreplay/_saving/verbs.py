@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,13 +13,19 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jreplay._base import checks
+from jreplay._base.schema import Field
 from jreplay._base.signals import Deferred
 from jreplay._core.buffer import Buffer
 from jreplay._core.config import Config, layout_on
-from jreplay._saving import claims, description, folder, parts
+from jreplay._saving import claims, description, folder
+from jreplay._saving.assembly import Blocks
+from jreplay._saving.blocks import Fetch
+from jreplay._saving.delta import Delta, Since
 from jreplay._saving.form import Outline, Part, Source, parts_in, undisturbed
+from jreplay._saving.format_1 import Parts
+from jreplay._saving.index import Index, data_folder
 from jreplay._saving.placement import Placement
-from jreplay._saving.structure import Json, check_known
+from jreplay._saving.structure import Json
 from jreplay._stores.saved import Arrays
 from jreplay._views.base import View
 
@@ -29,19 +35,26 @@ class Offload(Protocol):
 
     def outer(self, config: Config) -> Config: ...
     def inner(self, config: Config) -> Config: ...
-    def fetched(self, part: Arrays) -> Arrays: ...
+    def pooled(self) -> dict[str, tuple[Field, Fetch]]: ...
     def stowed(self, part: Arrays) -> Arrays: ...
+
+
+class Changes(Protocol):
+    """Knows what has become of a buffer since its earlier saves, which it knows by their names."""
+
+    def since(self, save: str) -> Since | None: ...
+    def mark(self, save: str) -> None: ...
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
     """Writes the buffer to a folder, in place of the checkpoint that is there.
 
-    If the process is killed or the disk fills up, the earlier checkpoint stays loadable. A folder
-    that holds anything but a checkpoint is refused. In a job of several processes, all of them
+    It writes only what the buffer holds and that checkpoint lacks. If the process is killed or the
+    disk fills up, the earlier checkpoint stays loadable. In a job of several processes, all of them
     call this with the same path.
 
     Args:
-        path: The folder. It is created if need be. Its full path may hold no `[` or backslash.
+        path: The folder. It is created if need be, and your own files in it are left alone.
         buffer: A buffer, sharded or not, or a stack of them from `vmap` or `pmap`. One that `load`
             could not rebuild is refused.
 
@@ -52,7 +65,9 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
         ...     print(jreplay.contents(jreplay.load(path)))
         [0 1 2]
     """
-    write(path, buffer, memory=None)
+    # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
+    with Deferred(interruptible=True):
+        begin(path, buffer, memory=None)()
 
 
 def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
@@ -81,34 +96,68 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
     return read(path, like, may_have_grown=False)[0]
 
 
-def write(path: Any, buffer: Buffer, memory: Json | None, offload: Offload | None = None) -> None:
-    """Saves a buffer, and what a `Memory` knows besides."""
+def begin(
+    path: Any,
+    buffer: Buffer,
+    memory: Json | None,
+    offload: Offload | None = None,
+    changes: Changes | None = None,
+    most_held: float = 0,
+) -> Callable[[], None]:
+    """Takes what a save needs of a buffer, with what a `Memory` knows besides.
+
+    It holds back up to `most_held` bytes. The function that it returns must be called, in any
+    thread, to write those and finish the save. Until then the folder is locked.
+    """
     root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
-    placement = Placement.of(buffer)
+    with undisturbed(), contextlib.ExitStack() as stack:
+        source = Source.of(buffer)
+        content = _content(buffer, source, memory, offload)
+        token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
+        delta = Delta(root, token, source.shard, offload.pooled() if offload else {}, most_held)
+        stack.callback(delta.writer.abandon)
+        with _together(root):
+            name, old = _last_save(root, content)
+            delta.take(old, changes.since(name) if changes else None)
+        if changes:
+            changes.mark(data_folder(root, token).name)
+        rest = stack.pop_all()
+
+    def finish() -> None:
+        with rest:
+            with _together(root):
+                delta.finish()
+            data, processes = data_folder(root, token), jax.process_count()
+            _in_first_process(root, lambda: folder.commit(data, content, processes))
+
+    return finish
+
+
+def _content(buffer: Buffer, source: Source, memory: Json | None, offload: Offload | None) -> Json:
+    """Returns what the manifest says of the buffer, or refuses one that could not be loaded."""
+    placement = source.placement
     if placement.processes != jax.process_count():
         raise ValueError(
             f"buffer lives in {placement.processes} of this job's {jax.process_count()} processes, "
-            "but Orbax saves only what spans them all. Give init a sharding over every process."
+            "but they all save together. Give init a sharding over every process."
         )
-    # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
-    with Deferred(interruptible=True), undisturbed(), contextlib.ExitStack() as stack:
-        source = Source.of(buffer)
-        content = source.describe(offload.outer(placement.config) if offload else placement.config)
-        content["buffer"] = description.for_checkpoint(buffer, content["buffer"])
-        content = json.loads(json.dumps(content | {"memory": memory}, default=np.ndarray.tolist))
-        as_loaded = content | {"buffer": description.with_sampler_of(buffer, content["buffer"])}
-        source.check_loadable(as_loaded, description.own_classes(buffer))
-        token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
-        data = folder.data_folder(root, token)
+    content = source.describe(offload.outer(placement.config) if offload else placement.config)
+    content["buffer"] = description.for_checkpoint(buffer, content["buffer"])
+    content = json.loads(json.dumps(content | {"memory": memory}, default=np.ndarray.tolist))
+    as_loaded = content | {"buffer": description.with_sampler_of(buffer, content["buffer"])}
+    source.check_loadable(as_loaded, description.own_classes(buffer))
+    return content
 
-        def store(part: Part) -> parts.Checksums:
-            arrays = offload.fetched(source.read(part)) if offload else source.read(part)
-            put = parts.write if part.slots else parts.write_and_verify  # That part is tiny.
-            return put(data / part.name, arrays, placement)
 
-        checksums = {part.name: store(part) for part in parts_in(content)}
-        _in_first_process(root, lambda: folder.commit(data, content | {"parts": checksums}))
+def _last_save(root: Path, content: Json) -> tuple[str, Index]:
+    """Returns the name and this process's index of the save to build on, if one is sound."""
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        manifest = folder.read_manifest(root)
+        is_alike = manifest["buffer"] | {"sampler": None} == content["buffer"] | {"sampler": None}
+        if is_alike and len(manifest["indexes"]) == jax.process_count():
+            return manifest["data"], folder.read_indexes(root, manifest, jax.process_index())[0]
+    return "", Index.empty()
 
 
 def read(
@@ -131,25 +180,20 @@ def read(
         saved = description.complete(description.with_sampler_of(like, manifest["buffer"]), own)
         claims.check_window(root, saved)
         saved = saved if like is None else description.with_joins_of(like, saved)
-        memory, checksums, data = manifest["memory"], manifest["parts"], root / manifest["data"]
+        memory, offload = manifest["memory"], None
         placement = _target(root, saved, like, may_have_grown and memory and memory["grows"])
-        has_priorities, plan = "priority" in checksums["slots-0"], parts_in(manifest)
-        outline = Outline.of(manifest | {"buffer": saved}, placement, has_priorities, own)
-        expected, offload = outline.shapes_of(plan), None
-        for name in reversed(expected):  # A false count of slots shows in the last part.
-            check_known("array", checksums[name], expected[name])
-            parts.check(data / name, expected[name])
+        files = (Parts if manifest["version"] == 1 else Blocks)(root, manifest)
+        outline = Outline.of(manifest | {"buffer": saved}, placement, files.has_priorities, own)
+        files.check(outline)
         if offload_for is not None and not placement.stacked:
             offload = offload_for(placement.config, outline.scalars["view"])
             outline = outline.with_config(offload.inner(placement.config))
 
-        def fetch(part: Part) -> Arrays:
-            arrays = parts.read(
-                data / part.name, expected[part.name], checksums[part.name], placement
-            )
-            return offload.stowed(arrays) if offload else arrays
+        def fetch(part: Part) -> Arrays | None:
+            arrays = files.read(part)
+            return offload.stowed(arrays) if offload and arrays else arrays
 
-        return outline.filled(plan, fetch), memory, offload
+        return outline.filled(parts_in(manifest), fetch), memory, offload
 
 
 def converted(buffer: Buffer, config: Config, convert: Callable[[Arrays], Arrays]) -> Buffer:
@@ -195,6 +239,22 @@ def _target(root: Path, saved: Json, like: Buffer | None, any_capacity: Any) -> 
         placement.config, slots=slots, layout=layout_on(placement.sharding)
     )
     return dataclasses.replace(placement, config=config)
+
+
+@contextlib.contextmanager
+def _together(root: Path) -> Iterator[None]:
+    """Surrounds what every process does. None goes on before all are done, or if one has failed."""
+    is_done = np.zeros(1, bool)
+    try:
+        yield
+        is_done[0] = True
+    finally:
+        if jax.process_count() > 1:
+            is_done = multihost_utils.process_allgather(is_done)
+    if not is_done.all():
+        raise OSError(
+            f"Process {is_done.argmin()} could not save to {root}. Its own error says why."
+        )
 
 
 def _in_first_process(root: Path, step: Callable[[], int | None]) -> int:

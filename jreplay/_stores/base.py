@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import PyTree
-from jreplay._kernels import NOWHERE, put_distinct, running_sum
+from jreplay._kernels import NOWHERE, put_distinct, running_sum, wrap
 from jreplay._stores.cuts import Cuts
 from jreplay._stores.eviction import Rule
 from jreplay._stores.ring import Ring, Section, WriteResult
@@ -103,6 +103,11 @@ class Store(Saved):
 
     def in_use(self, slot: jax.Array) -> jax.Array:
         """Flags `[streams, K]` for slots `[K]`. The rest may hold what was cleared or popped."""
+        oldest, number = self.rows_in_use()
+        return wrap(slot[None] - oldest[:, None], self.ring.slots) < number[:, None]
+
+    def rows_in_use(self) -> tuple[Any, Any]:
+        """Each stream's oldest row, and how many follow in its ring. It also takes NumPy arrays."""
         raise NotImplementedError
 
     def oldest_first(self) -> tuple[jax.Array, jax.Array]:

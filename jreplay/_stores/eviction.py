@@ -15,6 +15,7 @@ from jreplay._stores.saved import Saved
 class Rule(Saved):
     """Decides where new entries go, and so what their ids are. This one replaces the oldest."""
 
+    keeps_order: ClassVar[bool] = True
     uses_priorities: ClassVar[bool] = False
     """Whether `admit` gets the priorities `[T, streams]` of the new items."""
 
@@ -73,6 +74,8 @@ class Rule(Saved):
 
 class UnorderedRule(Rule):
     """A rule that fills a stream from its first slot, and then replaces entries anywhere."""
+
+    keeps_order: ClassVar[bool] = False
 
     if TYPE_CHECKING:  # Each rule declares it, so that its leaves keep their order.
         writes: jax.Array

@@ -56,9 +56,8 @@ class Reel(Store):
         reel = self.replace(ring=ring, head=wrap(stored - 1, slots), stored=stored)
         return reel, source, self._last_rows(slots).flat().reshape(-1)
 
-    def in_use(self, slot: jax.Array) -> jax.Array:
-        age = wrap(self.head[:, None] - slot[None], self.ring.slots)
-        return age < self.stored[:, None]
+    def rows_in_use(self) -> tuple[jax.Array, jax.Array]:
+        return (self.head + 1 - self.stored) % self.ring.slots, self.stored
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.stored

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jreplay._base.pytree import Node, static
+from jreplay._base.schema import Field
 from jreplay._kernels import NOWHERE, put_distinct, take
 from jreplay._stores.columns import Columns
 
@@ -81,8 +82,18 @@ class Saved(Node):
             **{field: part.with_stream_arrays(arrays) for field, _, part in self._saved("nested")},
         )
 
+    def slot_columns(self) -> dict[str, tuple[jax.Array, Field | None]]:
+        """Returns the other arrays by name, as they are, each with its field if it holds data."""
+        arrays: Arrays = {name: (array, None) for _, name, array in self._saved("per slot")}
+        for _, name, columns in self._saved("data"):
+            triples = _leaf_names(name, columns), columns.arrays, columns.schema.fields
+            arrays |= {x: (y, field) for x, y, field in zip(*triples, strict=True) if y is not None}
+        for _, _, part in self._saved("nested"):
+            arrays |= part.slot_columns()
+        return arrays
+
     def slot_arrays(self, row: jax.Array, in_use: jax.Array) -> Arrays:
-        """Returns these rows of the other arrays by name, with zeros for data not in use."""
+        """Returns these rows of the `slot_columns`, with zeros for data not in use."""
         arrays = {name: take(array, row) for _, name, array in self._saved("per slot")}
         for _, name, columns in self._saved("data"):
             leaves = jax.tree.leaves(columns.read(jnp.where(in_use, row, NOWHERE)))

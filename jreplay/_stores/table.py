@@ -49,8 +49,7 @@ class Table(Store):
 
     def newest_rows(self) -> jax.Array:
         position = self.ring.at(jnp.maximum(self.ring.held - 1, 0)[None])[0]
-        has_order = self.rule.age_of(self.ring, position) is not None
-        return jnp.where(has_order & (self.ring.held > 0), position, NOWHERE)
+        return jnp.where(self.rule.keeps_order & (self.ring.held > 0), position, NOWHERE)
 
     def _oldest(self, number: int) -> jax.Array:
         offset = iota(number)[:, None]
@@ -86,9 +85,8 @@ class Table(Store):
         rule = self.rule.resized(ring)
         return self.replace(ring=ring, columns=self.columns.moved(source), rule=rule), source
 
-    def in_use(self, slot: jax.Array) -> jax.Array:
-        ring = self.ring
-        return wrap(slot[None] - ring.tail[:, None], ring.slots) < ring.held[:, None]
+    def rows_in_use(self) -> tuple[jax.Array, jax.Array]:
+        return self.ring.tail, self.ring.held
 
     def space(self) -> jax.Array:
         return self.ring.slots - self.ring.held

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jreplay
+from jreplay._saving.delta import Delta
 
 
 def local(array):
@@ -53,8 +55,13 @@ def main(process, port, folder):
     assert jreplay.size(loaded) == 16
 
     # Refusals reach both processes, so neither is left waiting.
-    with pytest.raises(OSError, match=["not a checkpoint", "Process 0 could not save"][process]):
-        jreplay.save(folder, buffer)
+    with pytest.raises(OSError, match=["is a file", "Process 0 could not save"][process]):
+        jreplay.save(folder / "drawn-0.npy", buffer)
+    with (
+        mock.patch.object(Delta, "finish", side_effect=OSError("Full") if process else None),
+        pytest.raises(OSError, match=["Process 1 could not save", "Full"][process]),
+    ):
+        jreplay.save(path, like)
     with pytest.raises(ValueError, match="lives in 1 of this job's 2 processes"):
         jreplay.save(folder / "local", jreplay.init(0, 4))
     if process == 1:  # An unsharded load is one process's own business.

@@ -17,6 +17,7 @@ import jreplay
 import jreplay.dqn
 from jreplay._kernels import platforms
 from jreplay._saving import description, form
+from tests.helpers.checkpoints import manifest_of, stored_array
 from tests.helpers.devices import cpus
 from tests.helpers.pytrees import assert_same
 from tests.helpers.runs import STEP, play, random_turn, turn
@@ -87,7 +88,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(name, layout, tmp_path, three_pa
     buffer, id, _ = play(step, buffer, np.zeros((*stacked, 32, 2), np.uint32), inputs[:turns])
     jreplay.save(tmp_path, buffer)
     loaded = jreplay.load(tmp_path)
-    assert len(list(tmp_path.glob("*/slots-*"))) >= 3
+    assert len(form.parts_in(manifest_of(tmp_path))) > 3
     if name != "sequences":  # A rank order has many forms, depending on when its logs merged.
         assert_same(loaded, buffer)
     assert_same(
@@ -226,18 +227,13 @@ def test_like_gives_the_device_but_no_value(filled, saved):
     assert not any(leaf.committed for leaf in jax.tree.leaves(jreplay.load(saved, like=make())))
 
 
-def stored(path, name):
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        return checkpointer.restore(next(path.glob("*/slots-0")))[name][0].tolist()
-
-
 def test_what_was_cleared_or_popped_is_not_written(filled, tmp_path):
     queue, _ = jreplay.pop(jreplay.extend(jreplay.init(0, 4), np.arange(1, 7)), 1)
     jreplay.save(tmp_path, queue)
-    assert stored(tmp_path, "item_0") == [5, 6, 0, 4]
+    assert stored_array(tmp_path, "item_0", "i4")[:4, 0].tolist() == [5, 6, 0, 4]
     step = STEP.replace(extras=jax.random.key(1), reward=9.0)
     jreplay.save(tmp_path, jreplay.add(jreplay.clear(filled[0]), step, priority=1.0))
-    assert stored(tmp_path, "reward_0") == [0, 0, 0, 0, 9, 0, 0, 0]
+    assert stored_array(tmp_path, "reward_0", "f4")[:8, 0].tolist() == [0, 0, 0, 0, 9, 0, 0, 0]
 
 
 def test_wide_fields_need_x64(tmp_path):

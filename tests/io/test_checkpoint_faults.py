@@ -8,24 +8,29 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jreplay
-from jreplay._saving import parts
+from jreplay._saving import segments
 
 MANIFEST = "jreplay-checkpoint.json"
 
 
 def noise(seed):
-    return np.random.default_rng(seed).integers(256, size=(4, 20_000), dtype=np.uint8)
+    """The buffers differ in their last 20 rows, so a save keeps some of the last one's files."""
+    rows = (
+        np.random.default_rng(x).integers(256, size=(20, 20_000), dtype="u1") for x in (9, seed)
+    )
+    return np.concatenate(list(rows))
 
 
 @functools.cache
 def buffer_of(seed):
-    return jreplay.extend(jreplay.init(noise(0)[0], 4), noise(seed))
+    return jreplay.extend(jreplay.init(noise(0)[0], 40), noise(seed))
 
 
 def seed_at(path):
@@ -65,7 +70,14 @@ def in_child(target, *args):
     return child.exitcode
 
 
-def save_until(path, event, text, skip=0):
+def save_in(way, path, buffer):
+    if way == "background":
+        jreplay.Memory.from_buffer(buffer).save(path, wait=False).result()
+    else:
+        jreplay.save(path, buffer)
+
+
+def save_until(way, path, event, text, skip=0):
     """Dies just before a file operation whose path contains the text."""
     matches = []
 
@@ -77,49 +89,50 @@ def save_until(path, event, text, skip=0):
 
     buffer = buffer_of(1)
     sys.addaudithook(watch)
-    jreplay.save(path, buffer)
+    save_in(way, path, buffer)
 
 
 @pytest.mark.parametrize(
-    ("moment", "survivor"),
+    ("way", "moment", "survivor"),
     [
-        pytest.param(("open", "_METADATA"), 0, id="inside the first part"),
-        pytest.param(("open", "slots-0/_METADATA"), 0, id="before the last part is whole"),
-        pytest.param(("open", MANIFEST + ".new"), 0, id="before the manifest"),
-        pytest.param(("os.rename", MANIFEST), 0, id="before the commit"),
-        pytest.param(("os.remove", "manifest.ocdbt", 1), 1, id="while deleting the old data"),
+        pytest.param("background", ("os.mkdir", "jreplay-data"), 0, id="before any data"),
+        pytest.param("at once", ("open", "index-0", 1), 0, id="after the segments"),
+        pytest.param("background", ("open", MANIFEST + ".new", 1), 0, id="before the manifest"),
+        pytest.param("at once", ("os.rename", MANIFEST), 0, id="before the commit"),
+        pytest.param("background", ("os.rename", MANIFEST), 0, id="before a later commit"),
+        pytest.param("background", ("os.remove", "jreplay-data", 1), 1, id="while deleting"),
     ],
 )
-def test_a_killed_save_leaves_a_whole_checkpoint(moment, survivor, path):
-    assert in_child(save_until, path, *moment) == -signal.SIGKILL
-    assert len(list(path.glob("jreplay-data-*"))) == 2
+def test_a_killed_save_leaves_a_whole_checkpoint(way, moment, survivor, path):
+    assert in_child(save_until, way, path, *moment) == -signal.SIGKILL
     assert seed_at(path) == survivor
     jreplay.save(path, buffer_of(2))
     assert seed_at(path) == 2
-    assert len(list(path.iterdir())) == 2
+    assert len(list(path.glob("*/index-0.npz"))) == 1 and len(list(path.iterdir())) == 3
 
 
 def test_a_killed_first_save_does_not_block_the_next(tmp_path):
-    assert in_child(save_until, tmp_path, "os.rename", MANIFEST) == -signal.SIGKILL
+    assert in_child(save_until, "at once", tmp_path, "os.rename", MANIFEST) == -signal.SIGKILL
     with pytest.raises(FileNotFoundError, match="first save did not finish"):
         jreplay.load(tmp_path)
     jreplay.save(tmp_path, buffer_of(2))
     assert seed_at(tmp_path) == 2
 
 
-def save_without_room(path):
+def save_without_room(way, path):
     import resource
 
-    for room in (0, 10_000):  # The first file fails, or only the large array.
+    for room in (0, 10_000):  # The first file fails, or only the segments.
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
         with pytest.raises(OSError, match="File too large"):
-            jreplay.save(path, buffer_of(1))
+            save_in(way, path, buffer_of(1))
 
 
-def test_a_full_disk_leaves_the_checkpoint_and_no_debris(path):
-    before = sorted(path.iterdir())
-    assert in_child(save_without_room, path) == 0
-    assert sorted(path.iterdir()) == before
+@pytest.mark.parametrize("way", ["at once", "background"])
+def test_a_full_disk_leaves_the_checkpoint_and_no_debris(way, path):
+    before = sorted(path.rglob("*"))
+    assert in_child(save_without_room, way, path) == 0
+    assert sorted(path.rglob("*")) == before
     assert seed_at(path) == 0
 
 
@@ -146,22 +159,43 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_damage_to_any_file_is_named_or_harmless(kind, path):
-    files, noticed = sorted(file for file in path.rglob("*") if file.is_file()), {}
-    for file in files:
+def test_damage_to_any_file_is_named_and_the_next_save_mends_it(kind, path):
+    jreplay.save(path, buffer_of(1))
+    memory, pristine = jreplay.Memory.from_buffer(buffer_of(1)), path.with_name("pristine")
+    memory.save(path)
+    assert len(list(path.glob("*/blocks-0"))) > 1
+    shutil.copytree(path, pristine)
+    for file in sorted(file for file in path.rglob("*") if file.is_file()):
+        shutil.rmtree(path)
+        shutil.copytree(pristine, path)
+        DAMAGE[kind](file)
+        try:
+            assert seed_at(path) == 1 and file.name == ".zarray"  # Some of its bits do not matter.
+        except (ValueError, OSError) as error:
+            assert "damaged" in str(error) or "file was lost" in str(error)
+            assert file.name in str(error) or file.parent.parent.name in str(error)
+        memory.save(path)
+        assert seed_at(path) == 1
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_to_a_checkpoint_of_version_1_is_named_or_harmless(kind, tmp_path):
+    path = shutil.copytree(
+        Path(__file__).parents[1] / "data/checkpoint_v1/reservoir", tmp_path / "1"
+    )
+    noticed = []
+    for file in sorted(file for file in path.rglob("*") if file.is_file()):
         whole = file.read_bytes()
         DAMAGE[kind](file)
         try:
-            seed = seed_at(path)  # Some files are there only for Orbax.
+            held = jreplay.contents(jreplay.load(path))[0]  # Some files are there only for Orbax.
         except (ValueError, OSError) as error:
-            noticed[file] = str(error)
+            noticed.append(str(error))
         else:
-            assert seed == 0
+            assert held.tolist() == [1, 7, 3, 4]
         file.write_bytes(whole)
-    assert all("damaged" in text or "file was lost" in text for text in noticed.values()), noticed
-    assert path / MANIFEST in noticed
-    largest = max(files, key=lambda file: file.stat().st_size)
-    assert ("item_0 in its part slots-0" if kind == "flipped" else "slots-0") in noticed[largest]
+    assert all("damaged" in text or "file was lost" in text for text in noticed), noticed
+    assert any("slots-0" in text for text in noticed)
 
 
 def test_a_flipped_bit_anywhere_in_the_manifest_is_refused(path):
@@ -172,68 +206,59 @@ def test_a_flipped_bit_anywhere_in_the_manifest_is_refused(path):
             jreplay.load(path)
 
 
-def test_a_part_of_another_save_is_refused(path, tmp_path):
+def test_a_segment_of_another_save_is_refused(path, tmp_path):
     jreplay.save(tmp_path / "other", buffer_of(1))
-    (ours,), (theirs,) = path.glob("*/slots-0"), tmp_path.glob("other/*/slots-0")
-    shutil.rmtree(ours)
-    shutil.copytree(theirs, ours)
-    with pytest.raises(ValueError, match="item_0 in its part slots-0 does not match its checksum"):
-        jreplay.load(path)
-    shutil.rmtree(ours)
-    shutil.copytree(theirs.parent / "streams", ours)
-    with pytest.raises(ValueError, match="damaged: its part slots-0"):
+    (ours,), (theirs,) = path.glob("*/blocks-0/2.0"), tmp_path.glob("other/*/blocks-0/2.0")
+    shutil.copy(theirs, ours)
+    with pytest.raises(ValueError, match=r"2\.0 (does not match the checksum|has another size)"):
         jreplay.load(path)
 
 
 def test_a_newer_version_is_refused(path):
     manifest = json.loads((path / MANIFEST).read_text())
-    (path / MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2, which is newer.*Upgrade"):
+    (path / MANIFEST).write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3, which is newer.*Upgrade"):
         jreplay.load(path)
-    with pytest.raises(FileExistsError, match="version 2, from a newer jreplay"):
+    with pytest.raises(FileExistsError, match="version 3, from a newer jreplay"):
         jreplay.save(path, buffer_of(1))
     (path / MANIFEST).write_text(json.dumps(manifest))
     assert seed_at(path) == 0
 
 
-@pytest.mark.parametrize("name", ["hidden=[64,64]", "a\\b"])
-def test_a_path_that_orbax_misreads_is_refused(name, path, tmp_path):
-    moved = path.rename(tmp_path / name)
+def test_a_path_may_have_brackets_but_no_backslash(path, tmp_path):
+    jreplay.save(tmp_path / "hidden=[64,64]", buffer_of(1))
+    assert seed_at(tmp_path / "hidden=[64,64]") == 1
+    moved = path.rename(tmp_path / "a\\b")
     path.symlink_to(moved)
     for spelling in (moved, path, moved / "buffer"):
-        with pytest.raises(ValueError, match="which Orbax misreads"):
+        with pytest.raises(ValueError, match="must not contain a backslash"):
             jreplay.save(spelling, buffer_of(1))
     assert seed_at(moved.rename(tmp_path / "back")) == 0
 
 
-def test_a_save_that_cannot_be_read_back_keeps_the_earlier_checkpoint(path, monkeypatch):
-    monkeypatch.setattr(parts, "_write_alone", lambda path, arrays: None)
+def test_a_save_whose_files_are_not_found_keeps_the_earlier_checkpoint(path, monkeypatch):
+    monkeypatch.setattr(segments.SegmentWriter, "_write_oldest", lambda self: self._held.pop())
     with pytest.raises(OSError, match="Could not read back"):
         jreplay.save(path, buffer_of(1))
     assert seed_at(path) == 0
 
 
-def test_what_the_system_puts_in_a_folder_does_not_block_a_save(tmp_path):
-    (tmp_path / "lost+found").mkdir()
-    (tmp_path / ".DS_Store").touch()
-    jreplay.save(tmp_path, buffer_of(1))
-    assert seed_at(tmp_path) == 1
-    assert len(list(tmp_path.iterdir())) == 4
+def test_the_users_own_files_stay_at_the_first_save_and_at_later_ones(tmp_path):
+    own = [tmp_path / name for name in ("thesis.tex", "jreplay-data-20240101.csv", "logs/0.0")]
+    (tmp_path / "logs").mkdir()
+    for file in own:
+        file.write_text("mine")
+    with pytest.raises(FileNotFoundError, match="not a jreplay checkpoint"):
+        jreplay.load(tmp_path)
+    for seed in range(2):
+        jreplay.save(tmp_path, buffer_of(seed))
+        assert seed_at(tmp_path) == seed
+        assert [file.read_text() for file in own] == ["mine"] * 3
 
 
-def test_a_damaged_checkpoint_can_be_replaced_and_notes_in_it_stay(path):
-    (path / MANIFEST).write_text("")
-    (path / "notes.txt").write_text("mine")
-    jreplay.save(path, buffer_of(1))
-    assert seed_at(path) == 1
-    assert (path / "notes.txt").read_text() == "mine"
-    assert len(list(path.iterdir())) == 3
-
-
-@pytest.mark.parametrize("name", ["thesis.tex", MANIFEST, "jreplay-data-20240101.csv"])
-def test_a_foreign_folder_is_neither_replaced_nor_read(name, tmp_path):
-    (tmp_path / name).write_text("{}")
-    for foreign in (tmp_path, tmp_path / name):
+def test_a_file_of_the_users_with_the_name_of_the_manifest_is_neither_replaced_nor_read(tmp_path):
+    (tmp_path / MANIFEST).write_text("{}")
+    for foreign in (tmp_path, tmp_path / MANIFEST):
         with pytest.raises(FileExistsError, match="not a checkpoint"):
             jreplay.save(foreign, buffer_of(0))
         with pytest.raises((OSError, ValueError), match="not a jreplay checkpoint"):
@@ -241,8 +266,8 @@ def test_a_foreign_folder_is_neither_replaced_nor_read(name, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["{}"]
 
 
-def test_a_missing_folder_and_a_plain_orbax_checkpoint_are_named(path):
+def test_a_missing_folder_and_a_part_of_a_checkpoint_are_named(path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         jreplay.load(path / "nothing")
     with pytest.raises(FileNotFoundError, match="not a jreplay checkpoint"):
-        jreplay.load(next(path.glob("*/streams")))
+        jreplay.load(next(path.glob("*/blocks-0")))

@@ -1,4 +1,4 @@
-"""Checkpoints of format version 1 must open for good. Never write the files in tests/data anew."""
+"""Checkpoints of every format must open for good. Never write the files in tests/data anew."""
 
 import dataclasses
 import hashlib
@@ -14,14 +14,12 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jreplay
-from jreplay._saving import description, form
+from jreplay._saving import description
+from tests.helpers.checkpoints import manifest_of, stored_array
 from tests.helpers.pytrees import assert_same
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint_v1"
-
-
-def manifest_of(path):
-    return json.loads((path / "jreplay-checkpoint.json").read_text())
+VERSION_2 = VERSION_1.with_name("checkpoint_v2")
 
 
 def key_data(seeds):
@@ -100,13 +98,22 @@ def described(example=0, **options):
 def test_the_stored_names_of_settings():
     step = jreplay.Step(obs=0, action=0, reward=0, next_obs=0, terminated=False, truncated=False)
     weighted = {"stratified": True, "normalize": "batch"}
-    window = {"burn_in": 0, "stride": 1, "cross_episodes": False, "time_major": False}
+    window = {
+        "burn_in": 0,
+        "stride": 1,
+        "cross_episodes": False,
+        "time_major": False,
+        "full": False,
+    }
+    goals = {"horizon": 3, "n": 1, "beyond": "renormalize"}
+    chunk = {"length": 2, "history": 1, "check_joins": True}
     frames = {"stack": None, "pad": "zero", "check_joins": True}
     initial = {"initial": "max_ever"}
     for role, setting, kind, static, numbers in [
         ("view", jreplay.Items(), "Items", {}, []),
         ("view", jreplay.Transitions(), "Transitions", {"n": 1} | frames, ["gamma"]),
-        ("view", jreplay.Hindsight(3), "Hindsight", {"horizon": 3, "check_joins": True}, ["gamma"]),
+        ("view", jreplay.Hindsight(3), "Hindsight", goals | frames, ["gamma"]),
+        ("view", jreplay.Chunks(2), "Chunks", chunk, ["gamma"]),
         ("view", jreplay.Sequences(2), "Sequences", {"length": 2} | frames | window, []),
         ("sampler", jreplay.Uniform(), "Uniform", {"replace": True}, []),
         (
@@ -134,6 +141,7 @@ def test_the_stored_names_of_records():
         "Transition": transition,
         "HindsightTransition": transition + " future_obs future_steps",
         "Sequence": "obs action reward terminated truncated first mask extras",
+        "Chunk": "obs action reward discount next_obs mask steps extras",
         "Batch": "data id stream probability weight valid",
         "Stats": "size max_priority stale_ids nonfinite_priorities misfits rejected",
     }.items():
@@ -191,32 +199,47 @@ def test_a_name_from_a_later_release_is_refused(place, tmp_path):
         jreplay.load(edited(tmp_path, later))
 
 
-def test_what_is_written_today_is_version_1(layout, tmp_path, monkeypatch):
-    jreplay.Memory.load(VERSION_1 / "reservoir").save(tmp_path / "reservoir")
-    monkeypatch.setattr(form.Source, "_slots_per_part", lambda *_: 4)
-    jreplay.save(tmp_path / "episodes", jreplay.load(VERSION_1 / "episodes"))
-    for name in ("episodes", "reservoir"):
-        new, old = manifest_of(tmp_path / name), manifest_of(VERSION_1 / name)
-        old["buffer"] = description.complete(old["buffer"])  # Settings have gained arguments.
-        assert new | {"data": None, "sha256": None} == old | {"data": None, "sha256": None}
+@pytest.mark.parametrize("name", ["episodes", "reservoir", "sequences"])
+def test_version_2_opens_and_says_what_version_1_did(name):
+    """Each is the checkpoint of that name, loaded and then saved twice."""
+    assert_same(jreplay.load(VERSION_2 / name), jreplay.load(VERSION_1 / name))
+    if name == "reservoir":
+        batches = (jreplay.Memory.load(x / name).sample(8) for x in (VERSION_1, VERSION_2))
+        assert_same(*batches)
 
 
-@pytest.mark.parametrize("writer", ["the release", "this version"])
-def test_plain_orbax_reads_the_arrays_as_documented(writer, tmp_path, monkeypatch):
-    path = VERSION_1 / "episodes"
+def test_a_checkpoint_of_version_1_is_replaced_by_one_of_version_2(layout, tmp_path):
+    path = shutil.copytree(VERSION_1 / "reservoir", tmp_path / "reservoir")
+    jreplay.Memory.load(path).save(path)
+    new, old = manifest_of(path), manifest_of(VERSION_2 / "reservoir")
+    own = dict.fromkeys(("data", "sha256", "indexes"))
+    assert new | own == old | own and len(list(path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("writer", ["version 1", "version 2", "this version"])
+def test_the_arrays_are_as_documented(writer, tmp_path):
+    path = (VERSION_1 if writer == "version 1" else VERSION_2) / "episodes"
     if writer == "this version":
-        monkeypatch.setattr(form.Source, "_slots_per_part", lambda *_: 4)
         jreplay.save(tmp_path, jreplay.load(path))
         path = tmp_path
     manifest, parts = manifest_of(path), {}
-    for name, checksums in manifest["parts"].items():
+    for name, checksums in manifest.get("parts", {}).items():
         with ocp.PyTreeCheckpointer() as checkpointer:
             parts[name] = checkpointer.restore(path / manifest["data"] / name)
         assert checksums == {
             array: sum(zlib.crc32(row.tobytes(), i) for i, row in enumerate(rows)) % 2**32
             for array, rows in parts[name].items()
         }
-    assert {name: array.tolist() for name, array in parts["streams"].items()} == {
+
+    def stored(name, dtype):
+        """The counters of both streams, or the slots of the first."""
+        if not parts:
+            return stored_array(path, name, dtype)[:6, 0].tolist()
+        if name in parts["streams"]:
+            return parts["streams"][name].tolist()
+        return np.concatenate([parts[f"slots-{i}"][name][0] for i in range(2)]).tolist()
+
+    counters = {
         "entries": [4, 5],
         "waiting": [1, 1],
         "oldest_slot": [3, 2],
@@ -226,10 +249,9 @@ def test_plain_orbax_reads_the_arrays_as_documented(writer, tmp_path, monkeypatc
         "clock": [9, 8],
         "episode_steps": [2, 2],
     }
-    slots = {
-        name: np.concatenate([parts["slots-0"][name], parts["slots-1"][name]], axis=1)[0].tolist()
-        for name in ("obs_0", "marks", "entry_clock", "priority")
-    }
+    assert {name: stored(name, "i4") for name in counters} == counters
+    dtypes = {"obs_0": "f4", "marks": "u1", "entry_clock": "u4", "priority": "f4"}
+    slots = {name: stored(name, dtype) for name, dtype in dtypes.items()}
     assert slots["obs_0"] == [5, 6, 7, 3, 4, 4]
     assert slots["marks"] == [1, 1, 0, 1 + 2, 0, 1 + 8]
     assert slots["entry_clock"][3:] + slots["entry_clock"][:1] == [4, 6, 7, 8]

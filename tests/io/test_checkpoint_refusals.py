@@ -14,6 +14,7 @@ from flax import serialization
 import jreplay
 from jreplay._saving import form
 from jreplay._stores.eviction import Rule
+from tests.helpers.checkpoints import manifest_of
 from tests.helpers.versions import enable_x64
 
 
@@ -66,7 +67,7 @@ def test_save_stays_within_the_limit_on_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(form, "_LEAST_BYTES", 1)
     monkeypatch.setattr(form, "MAX_PARTS", 2)
     jreplay.save(tmp_path, jreplay.extend(jreplay.init(0, 10), np.arange(3)))
-    assert len(list(tmp_path.glob("*/slots-*"))) == 2
+    assert manifest_of(tmp_path)["slots_per_part"] == 5
     assert jreplay.contents(jreplay.load(tmp_path)).tolist() == [0, 1, 2]
 
 
