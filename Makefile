@@ -47,6 +47,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.actors
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.datasets
+	$(BIN)/python -m benchmarks.lerobot
 	$(BIN)/python -m benchmarks.storage
 
 # uv installs JAX and the rest in seconds, where pip takes minutes.

@@ -12,7 +12,7 @@ from jreplay._base.records import (
 )
 from jreplay._core.access import entries, read, rewrite
 from jreplay._core.buffer import Buffer, init
-from jreplay._core.contents import contents
+from jreplay._core.contents import contents, episodes
 from jreplay._core.mixing import sample_mixed, update_mixed
 from jreplay._core.neighbours import newest, shift
 from jreplay._core.resizing import remove, resize
@@ -31,6 +31,8 @@ from jreplay._core.verbs import (
     with_sampler,
 )
 from jreplay._datasets.arrays import from_arrays
+from jreplay._datasets.export import to_minari
+from jreplay._datasets.lerobot import from_lerobot
 from jreplay._datasets.minari import from_minari
 from jreplay._datasets.vault import from_vault
 from jreplay._debug.in_place import assert_in_place
@@ -102,8 +104,10 @@ __all__ = [
     "connect",
     "contents",
     "entries",
+    "episodes",
     "extend",
     "from_arrays",
+    "from_lerobot",
     "from_minari",
     "from_vault",
     "init",
@@ -124,6 +128,7 @@ __all__ = [
     "size",
     "space",
     "stats",
+    "to_minari",
     "truncate",
     "update",
     "update_mixed",

@@ -1,6 +1,7 @@
-"""Copies all that a buffer stores to the host."""
+"""Copies what a buffer stores to the host: all at once, or an episode at a time."""
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -8,12 +9,14 @@ import numpy as np
 
 from jreplay._base import checks, versions
 from jreplay._base.pytree import PyTree
-from jreplay._base.schema import Field, is_key
+from jreplay._base.records import Step
+from jreplay._base.schema import Schema, is_key
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.running import ask
 from jreplay._core.shard import Shard
 from jreplay._core.verbs import space
 from jreplay._kernels import iota
+from jreplay._views.base import EpisodeView
 
 _LISTED_BYTES = 2**20
 """`contents` reads so much at a time, so that it needs no memory for the empty slots."""
@@ -31,20 +34,8 @@ def contents(buffer: Buffer) -> PyTree:
         >>> print(jreplay.contents(buffer))
         [ 1  2 10 20]
     """
-    config, unused = check_buffer(buffer), space(buffer)
-    if checks.is_traced(unused):
-        raise TypeError(
-            "contents returns as many rows as are stored, so it cannot run under jit or vmap. "
-            "Call it outside them, or use sample or pop."
-        )
-    if not unused.is_fully_addressable:
-        raise ValueError(
-            "contents needs the whole buffer in this process, but some shards are on other hosts. "
-            "Save the buffer and load it in one process, or use sample or pop."
-        )
-    shards, positions = config.peers.count, config.local_streams * config.slots
-    used = positions - np.asarray(unused).reshape(shards, -1).sum(axis=1)
-    size = min(positions, max(_LISTED_BYTES // max(config.schema.nbytes, 16), 1))
+    used, size = _plan("contents", buffer)
+    shards = len(used)
     outline = _listing.eval_shape(buffer, np.int32(0), size)[0]
     leaves = [np.empty((used.sum(), *leaf.shape[1:]), leaf.dtype) for leaf in outline]
     # Each shard fills its own part. Final observations take slots but give no rows, so gaps remain.
@@ -58,15 +49,90 @@ def contents(buffer: Buffer) -> PyTree:
                 leaf[ends[shard] : ends[shard] + len(rows)] = piece[rows]
             ends[shard] += len(rows)
 
-    def finished(field: Field, leaf: np.ndarray) -> Any:
+    def joined(leaf: np.ndarray) -> np.ndarray:
         parts = [leaf[start:end] for start, end in zip(starts, ends, strict=True)]
-        leaf = np.concatenate(parts) if shards > 1 else parts[0]
-        return versions.wrap_key_data(leaf, field.dtype) if is_key(field.dtype) else leaf
+        return np.concatenate(parts) if shards > 1 else parts[0]
 
-    return config.schema.structure.unflatten(map(finished, config.schema.fields, leaves))
+    return _as_items(buffer._config.schema, list(map(joined, leaves)))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+def episodes(buffer: Buffer) -> Iterator[Step]:
+    """Yields each stored episode as a `Step` of NumPy arrays `[T, ...]`. Needs a view of `Step`s.
+
+    They come one at a time, stream by stream and oldest first. A stream's first may have lost its
+    beginning, and the last step of an open one is marked truncated. It runs outside `jit`.
+
+    Examples:
+        >>> buffer = jreplay.init(step, 10, view=jreplay.Transitions())
+        >>> buffer = jreplay.add(jreplay.add(buffer, step.replace(terminated=True)), step)
+        >>> for episode in jreplay.episodes(buffer):
+        ...     print(episode.obs.shape, episode.terminated, episode.truncated)
+        (1, 4) [ True] [False]
+        (1, 4) [False] [ True]
+    """
+    return episodes_through(lambda read: read(buffer))
+
+
+def episodes_through(call: Callable[[Callable[[Buffer], Any]], Any]) -> Iterator[Step]:
+    """`episodes`, of a buffer that each `call` hands to a function anew."""
+
+    def plan(buffer: Buffer) -> tuple[np.ndarray, int, Schema]:
+        used, size = _plan("episodes", buffer)
+        if not isinstance(view := buffer._shard.view, EpisodeView):
+            raise ValueError(
+                f"episodes needs a view of Steps, such as Transitions, but {type(view).__name__} "
+                "knows nothing of episodes. Use contents."
+            )
+        return used, size, buffer._config.schema
+
+    used, size, schema = call(plan)
+
+    def pieces() -> Iterator[list[np.ndarray]]:
+        for shard, start in ((i, x) for i, most in enumerate(used) for x in range(0, most, size)):
+            read = functools.partial(_listing, start=np.int32(start), size=size)
+            leaves, held = jax.device_get(call(read))
+            rows = shard * size + np.flatnonzero(held.reshape(-1, size)[shard])
+            yield [leaf[rows] for leaf in leaves]
+
+    def split() -> Iterator[Step]:
+        begun: list[list[np.ndarray]] = []
+        for leaves in pieces():
+            steps, start = schema.structure.unflatten(leaves), 0
+            for stop in (np.flatnonzero(steps.terminated | steps.truncated) + 1).tolist():
+                begun.append([leaf[start:stop] for leaf in leaves])
+                yield _as_items(schema, list(map(np.concatenate, zip(*begun, strict=True))))
+                begun, start = [], stop
+            begun.append([leaf[start:] for leaf in leaves])
+
+    return split()
+
+
+def _plan(verb: str, buffer: Buffer) -> tuple[np.ndarray, int]:
+    """Returns the slots in use in each shard, and how many to read at a time."""
+    config, unused = check_buffer(buffer), space(buffer)
+    if checks.is_traced(unused):
+        raise TypeError(
+            f"{verb} returns as many rows as are stored, so it cannot run under jit or vmap. "
+            "Call it outside them, or use sample or pop."
+        )
+    if not unused.is_fully_addressable:
+        raise ValueError(
+            f"{verb} needs the whole buffer in this process, but some shards are on other hosts. "
+            "Save the buffer and load it in one process, or use sample or pop."
+        )
+    positions = config.local_streams * config.slots
+    used = positions - np.asarray(unused).reshape(config.peers.count, -1).sum(axis=1)
+    return used, min(positions, max(_LISTED_BYTES // max(config.schema.nbytes, 16), 1))
+
+
+def _as_items(schema: Schema, leaves: list[np.ndarray]) -> PyTree:
+    return schema.structure.unflatten(
+        versions.wrap_key_data(leaf, field.dtype) if is_key(field.dtype) else leaf
+        for field, leaf in zip(schema.fields, leaves, strict=True)
+    )
+
+
+@functools.partial(jax.jit, static_argnames="size")
 def _listing(buffer: Buffer, start: Any, size: int) -> tuple[list[jax.Array], jax.Array]:
     def local(shard: Shard, start: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         items, held = shard.store.listing(start + iota(size))

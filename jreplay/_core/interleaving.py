@@ -64,7 +64,7 @@ def shared_out(
         for place, (number, batch) in enumerate(batches.items()):
             # Any run of a built-in sampler's rows is a fair sample. A user's may come in any order.
             row = running_sum(owner == place) - 1
-            if samplers[number]._is_own():
+            if samplers[number]._is_user_written():
                 row = take(jax.random.permutation(row_key, iota(rows)), row)
             order = jnp.where(owner == place, place * rows + row, order)
             if samplers[number]._normalizes_batch:

@@ -60,10 +60,10 @@ def sample_mixed(
     """
     configs = [check_buffer(buffer) for buffer in check_several("buffers", buffers)]
     check_alike(configs, [buffer._shard.view for buffer in buffers])
-    sizes, drawn = check_sizes(sizes, total, configs[0], len(configs))
+    sizes, to_draw = check_sizes(sizes, total, configs[0], len(configs))
     beta = None if beta is None else checks.real_number("beta", beta)
     key, shares = checks.random_key("key", key), None if total is None else sizes
-    return _sample_mixed(tuple(buffers), key, batch_sizes(drawn, batches), beta, shares)
+    return _sample_mixed(tuple(buffers), key, batch_sizes(to_draw, batches), beta, shares)
 
 
 def check_several(name: str, values: Any) -> Sequence[Any]:

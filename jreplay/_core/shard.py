@@ -142,7 +142,12 @@ class Shard(Saved):
         ring = self.store.ring
         index = mark_varying(self.sampler._empty(ring, layout), like=ring.held)
         store = self.store.with_rule(self.store.rule.reindexed(ring, self.priority))
-        return self.replace(store=store, index=index)._refreshed(iota(ring.positions))
+        position = iota(ring.positions)
+        if (
+            self.sampler._is_user_written()
+        ):  # Its law may give mass to any position that it is shown.
+            position = jnp.where(ring.is_ready(position), position, NOWHERE)
+        return self.replace(store=store, index=index)._refreshed(position)
 
     def write(
         self,
@@ -201,7 +206,7 @@ class Shard(Saved):
     ) -> tuple[Self, jax.Array]:
         """Returns the priorities `[T, streams]` of new items, and raises the maximum.
 
-        NaN and infinity get the default from before their step.
+        NaN and infinity get the default from before their step, or 0 if that would evict an item.
         """
         if given is None or not self.uses_priorities:
             return self, jnp.full(admitted.shape, self.max_priority if initial is None else initial)
@@ -211,7 +216,8 @@ class Shard(Saved):
         default, largest = running_max(self.max_priority, self.peers.max(jnp.max(accepted, axis=1)))
         shard = self.replace(max_priority=largest)
         shard = shard.counted(nonfinite_priorities=count(admitted & ~finite))
-        return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
+        default = default[:, None] if initial is None else initial
+        return shard, jnp.where(finite, priority, 0 if self.store.rule.uses_priorities else default)
 
     def breaks(self, leaves: list[Any], mask: Any, schema: Schema, steps: int) -> jax.Array:
         """Flags the steps `[T, streams]` of a `write` that would not join the open episode."""

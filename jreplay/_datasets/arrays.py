@@ -1,17 +1,19 @@
 """`from_arrays`: finds out how a source arranges its rows."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jreplay._base import checks
+from jreplay._base.records import Step
 from jreplay._core.buffer import Buffer
 from jreplay._datasets.columns import Column
 from jreplay._datasets.conventions import D4RL, OGBENCH, SB3, Convention, convention_of
 from jreplay._datasets.episodes import d3rlpy_table, robomimic_table
-from jreplay._datasets.loader import Target
+from jreplay._datasets.loader import Into, Target
+from jreplay._datasets.records import steps_table
 from jreplay._datasets.sources import Source, columns_of, nested, opened, read
 from jreplay._datasets.steps import read_steps
 from jreplay._datasets.table import Table, as_table
@@ -20,11 +22,12 @@ _RINGS = ("observations", "next_observations", "actions", "rewards", "dones", "t
 
 
 def from_arrays(
-    columns: Mapping[str, Any] | str | os.PathLike[str],
+    columns: Mapping[str, Any] | Step | Iterable[Step] | str | os.PathLike[str],
     *,
     layout: str | None = None,
+    into: Into | None = None,
     **init_options: Any,
-) -> Buffer:
+) -> Buffer | Into:
     """Returns a buffer that holds D4RL-style columns `[N, ...]`, one row per step, in order.
 
     An episode never borrows the next one's first observation. Without `next_observations`, a
@@ -41,12 +44,15 @@ def from_arrays(
             `.npz` or HDF5 file. It needs `observations`, `actions`, `rewards`, `terminals`, and
             `timeouts` or `next_observations` or both. A column `extras` becomes `Step.extras`;
             others are not stored. Flags are bools or 0/1 numbers. Flags, rewards and integer
-            actions may be `[N, 1]`. All but the flags may be dicts of columns.
+            actions may be `[N, 1]`. All but the flags may be dicts of columns. It may also be
+            the `Step` that `contents` returns, or those that `episodes` yields.
         layout: What the flags mean. Columns that can be read in two ways are refused without it.
             Under `"d4rl"`, every terminal is a true end. Under `"sb3"`, a terminal (or `dones`)
             that is also a timeout is a time limit, and `columns` may be `vars(replay_buffer)`.
             Under `"ogbench"`, `terminals` marks where recordings stop, `masks` is 0 at true ends,
             and rewards default to 0. This is not the `layout` of `init`.
+        into: A `Memory` to fill and return, in place of a new buffer. It has the settings, so pass
+            no `init_options`. One that is on disk or compressed needs little RAM for any dataset.
         **init_options: As in `init`. `view` defaults to `Transitions()`, and `capacity` to just
             enough; a smaller one is refused, except for a `Reservoir`. Each of the `streams`, by
             default one per shard, gets whole episodes.
@@ -61,8 +67,12 @@ def from_arrays(
         3 [ 1.  2. 11.]
     """
     convention = convention_of(layout, d4rl=D4RL, sb3=SB3, ogbench=OGBENCH)
-    target = Target(init_options)
-    with opened(columns) as source:
+    target = Target(init_options, into)
+    if isinstance(columns, Step | list | tuple | Iterator):
+        if layout not in (None, "d4rl"):
+            raise ValueError("layout says what flags mean, but a Step's are clear. Leave it out.")
+        return target.load(read_steps(steps_table(columns), target.view))
+    with opened(columns, spares_ram=into is not None) as source:
         return target.load(read_steps(_table(nested(source), convention), target.view))
 
 

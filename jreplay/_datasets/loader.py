@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -13,11 +14,11 @@ from tqdm import tqdm
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
 from jreplay._core import verbs
-from jreplay._core.buffer import Buffer, check_view, init
+from jreplay._core.buffer import check_view, init
 from jreplay._core.config import check_capacity, check_sharding, check_streams
 from jreplay._datasets.finite import NonFinite
 from jreplay._stores.reservoir import Reservoir
-from jreplay._views.base import EpisodeView
+from jreplay._views.base import EpisodeView, View
 from jreplay._views.transitions import Transitions
 
 _CHUNK_BYTES = 2**24
@@ -57,10 +58,38 @@ def recording_of(columns: PyTree, rows: np.ndarray | None, non_finite: NonFinite
     return Recording(jax.tree.map(lambda column: column.field, columns), length, read, non_finite)
 
 
+class Receiver(Protocol):
+    """A memory that takes the data in place of a new buffer."""
+
+    streams: Shape
+    sharding: Any
+    view: View | None
+    """None if it has none yet."""
+
+    def receiving(
+        self, view: View, example: PyTree, slots: np.ndarray
+    ) -> AbstractContextManager[Callable[[PyTree, np.ndarray], None]]:
+        """Makes room for so many slots in each stream, and gives what writes a masked chunk."""
+
+
+class Fillable(Protocol):
+    """A `Memory`, which this layer cannot name."""
+
+    def _as_receiver(self) -> Receiver: ...
+
+
+Into = TypeVar("Into", bound=Fillable)
+
+
 class Target:
     """The buffer that a loader's options ask for. A slip in them shows before any file is read."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], into: Any = None, **defaults: Any) -> None:
+        self._into, self._receiver = into, None if into is None else _receiver_of(into, options)
+        if receiver := self._receiver:
+            options = {"streams": receiver.streams, "sharding": receiver.sharding}
+            options |= {"view": receiver.view} if receiver.view else {}
+        options = defaults | options
         sharding, streams = options.get("sharding"), options.get("streams", ())
         if "streams" not in options and isinstance(sharding, NamedSharding):
             streams = check_sharding(sharding, (sharding.mesh.size,))[1].count
@@ -69,8 +98,8 @@ class Target:
         self.shards = check_sharding(sharding, self.streams)[1].count
         self._options: dict[str, Any] = options | {"view": self.view, "streams": self.streams}
 
-    def load(self, recording: Recording) -> Buffer:
-        """Returns a buffer that holds the recording. Each stream gets one consecutive part."""
+    def load(self, recording: Recording) -> Any:
+        """Returns the buffer or memory with the recording. Each stream gets one part of it."""
         ends = recording.ends if isinstance(self.view, EpisodeView) else None
         bounds = _divide(recording, ends, math.prod(self.streams))
         steps = slots = np.diff(bounds)
@@ -80,15 +109,24 @@ class Target:
             recording = _closed(recording, bounds)
         self._check_shards(steps)
         example = jax.tree.map(lambda f: jax.ShapeDtypeStruct(f.shape, f.dtype), recording.fields)
+        if self._receiver:
+            with self._receiver.receiving(self.view, example, slots) as write:
+                for chunk, mask in self._chunks(recording, bounds):
+                    write(chunk, mask)
+            return self._into
         options: dict[str, Any] = self._options | {"capacity": self._capacity(int(slots.max()))}
         buffer = init(example, **options)
+        for chunk, mask in self._chunks(recording, bounds):
+            # Unless this waits, chunks can pile up in the queue of the device.
+            buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
+        return buffer
+
+    def _chunks(self, recording: Recording, bounds: np.ndarray) -> Iterator[tuple[PyTree, Any]]:
         with tqdm(total=recording.length, desc="Loading", unit="step", unit_scale=True) as bar:
             for chunk, mask in _chunks(recording, bounds, self.streams):
-                # Unless this waits, chunks can pile up in the queue of the device.
-                buffer = jax.block_until_ready(_extend(buffer, chunk, mask=mask))
+                yield chunk, mask
                 bar.update(int(mask.sum()))
         recording.non_finite.warn()
-        return buffer
 
     def _check_shards(self, steps: np.ndarray) -> None:
         if empty := np.count_nonzero(steps.reshape(self.shards, -1).sum(axis=1) == 0):
@@ -110,6 +148,14 @@ class Target:
                 "out, or keep a random subset with view=Items() and when_full=Reservoir(key)."
             )
         return capacity
+
+
+def _receiver_of(into: Any, options: dict[str, Any]) -> Receiver:
+    if isinstance(into, type) or not hasattr(into, "_as_receiver"):
+        raise TypeError(f"into must be a Memory, got a {type(into).__name__}.")
+    if options:
+        raise ValueError(f"into has its own settings. Give {min(options)} to Memory instead.")
+    return into._as_receiver()
 
 
 def rows_at_once(fields: PyTree) -> int:

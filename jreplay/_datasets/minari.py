@@ -14,10 +14,16 @@ from jreplay._base.schema import FLAG, Field, LeadingAxes, Schema, as_array, che
 from jreplay._core.buffer import Buffer
 from jreplay._datasets.columns import as_column, by_part
 from jreplay._datasets.finite import NonFinite, check_rewards
-from jreplay._datasets.loader import Recording, Target
+from jreplay._datasets.loader import Into, Recording, Target
 
 
-def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_options: Any) -> Buffer:
+def from_minari(
+    dataset: Any,
+    *,
+    exclude: str | Iterable[str] = (),
+    into: Into | None = None,
+    **init_options: Any,
+) -> Buffer | Into:
     """Returns a buffer that holds every step of a Minari dataset, final observations included.
 
     An episode whose last step has neither flag is stored as truncated. `infos` are not read.
@@ -26,6 +32,7 @@ def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_optio
         dataset: A `minari.MinariDataset`, whole, filtered or split.
         exclude: Fields of a `Dict` or `Tuple` space of observations or actions to leave out, such
             as `"mission"`, or `"task/text"` for a nested one. A `Text` field must be among them.
+        into: As in `from_arrays`.
         **init_options: As in `from_arrays`.
 
     Examples:
@@ -40,7 +47,7 @@ def from_minari(dataset: Any, *, exclude: str | Iterable[str] = (), **init_optio
         )
     if not len(dataset):
         raise ValueError("The dataset has no episodes.")
-    return Target(init_options).load(_recording(dataset, exclude))
+    return Target(init_options, into).load(_recording(dataset, exclude))
 
 
 def _recording(dataset: Any, exclude: Any) -> Recording:

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import os
+import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -29,12 +30,35 @@ _DAMAGE = (
     tokenize.TokenError,
 )
 
+_LARGE_BYTES = 2**24
+
 Source = Mapping[Any, Any]
 """Columns by name, as the user or a file has them, and groups of them as further mappings."""
 
 
-def opened(source: Any) -> contextlib.AbstractContextManager[Source]:
+@contextlib.contextmanager
+def opened(source: Any, *, spares_ram: bool) -> Iterator[Source]:
     """Accepts a mapping, an Arrow table, or the path of a file that holds a mapping."""
+    with _opened(source) as mapping:
+        is_unpacked = spares_ram and isinstance(mapping, np.lib.npyio.NpzFile)
+        yield {key: _Unread(_Unpacked(mapping), key) for key in mapping} if is_unpacked else mapping
+
+
+class _Unpacked:
+    """NumPy would read an array of an .npz whole. This maps a large one from a temporary file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __getitem__(self, key: str) -> Any:
+        archive, name = self._file.zip, f"{key}.npy"
+        if name not in archive.namelist() or archive.getinfo(name).file_size < _LARGE_BYTES:
+            return self._file[key]
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return np.load(archive.extract(name, folder), mmap_mode="r")
+
+
+def _opened(source: Any) -> contextlib.AbstractContextManager[Source]:
     if is_arrow(source) and hasattr(source, "column_names"):
         source = dict(zip(source.column_names, source.columns, strict=True))
     if isinstance(source, Mapping):
@@ -68,7 +92,7 @@ def opened(source: Any) -> contextlib.AbstractContextManager[Source]:
 class _Unread(NamedTuple):
     """An array of an .npz, which NumPy would read whole as soon as it is looked up."""
 
-    file: Source
+    file: Any
     key: str
 
 

@@ -43,12 +43,12 @@ def as_table(source: Source, convention: Convention, runs: int = 1) -> Table:
     _check_names(sorted(map(str, source)), convention)
     wanted = "observations", "actions", "rewards", "next_observations", "extras", *convention.flags
     columns = {name: columns_of(name, source[name]) for name in wanted if name in source}
-    _check_lengths(jax.tree.leaves(list(columns.values())))
+    check_lengths(jax.tree.leaves(list(columns.values())))
     for name, tree in columns.items():
         if name in convention.flags:
-            columns[name] = _as_flags(name, tree)
+            columns[name] = as_flags(name, tree)
         elif name == "next_observations":
-            columns[name] = _like(columns["observations"], tree)
+            columns[name] = like(columns["observations"], tree)
         else:
             cast = {"actions": _as_actions, "rewards": _as_rewards}.get(name, Column.cast)
             columns[name] = jax.tree.map(cast, tree)
@@ -83,7 +83,8 @@ def _listed(names: list[str]) -> str:
     return f"{names[:20]} and {len(names) - 20} more" if len(names) > 20 else str(names)
 
 
-def _check_lengths(columns: list[Column]) -> None:
+def check_lengths(columns: list[Column]) -> None:
+    """Refuses columns that have no rows, or not equally many."""
     first = columns[0]
     for column in columns:
         if len(column) != len(first):
@@ -110,7 +111,8 @@ def _unknown_cuts(names: list[str]) -> ValueError:
     )
 
 
-def _as_flags(name: str, column: Any) -> np.ndarray:
+def as_flags(name: str, column: Any) -> np.ndarray:
+    """Reads a column as `bool[N]`."""
     if not isinstance(column, Column) or column.field.shape not in ((), (1,)):
         got = f"shape {column.shape}" if isinstance(column, Column) else "a group"
         raise ValueError(
@@ -134,7 +136,8 @@ def _as_actions(column: Column) -> Column:
     return column.cast()
 
 
-def _like(obs: PyTree, next_obs: PyTree) -> PyTree:
+def like(obs: PyTree, next_obs: PyTree) -> PyTree:
+    """Casts the next observations as the observations are."""
     wanted, got = (jax.tree.map(lambda c: c.field.shape, tree) for tree in (obs, next_obs))
     if got != wanted:
         raise ValueError(

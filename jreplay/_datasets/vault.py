@@ -21,7 +21,7 @@ from jreplay._core.buffer import Buffer
 from jreplay._datasets.columns import Column
 from jreplay._datasets.conventions import D4RL, SB3, Convention, convention_of
 from jreplay._datasets.finite import NonFinite
-from jreplay._datasets.loader import Recording, Target, recording_of
+from jreplay._datasets.loader import Into, Recording, Target, recording_of
 from jreplay._datasets.steps import read_steps
 from jreplay._datasets.table import Table, as_table
 from jreplay._datasets.teams import team_flags
@@ -48,8 +48,13 @@ _HINT = (
 
 
 def from_vault(
-    path: str | os.PathLike[str], *, layout: str | None = None, **init_options: Any
-) -> Buffer:
+    path: str | os.PathLike[str],
+    *,
+    layout: str | None = None,
+    percentiles: tuple[float, float] | None = None,
+    into: Into | None = None,
+    **init_options: Any,
+) -> Buffer | Into:
     """Returns a buffer that holds a Vault of flashbax, the format of OG-MARL's datasets.
 
     Each row of the vault's batch axis goes into its own stream, in order. Under `Items` and
@@ -62,6 +67,9 @@ def from_vault(
     Args:
         path: The folder that holds `metadata.json`, such as `"vaults/3m.vlt/Good"`.
         layout: `"d4rl"` or `"sb3"`, as in `from_arrays`, for the views that make `Step`s.
+        percentiles: Reads only that part of each row, as `Vault.read` does: `(50, 100)` is the
+            later half. An episode that the slice cuts is truncated there.
+        into: As in `from_arrays`.
         **init_options: As in `from_arrays`. `view` defaults to `Transitions()` if the vault has the
             fields of steps, and to `Items()` if not. `streams` defaults to the number of rows, or
             to `()` for one row.
@@ -71,14 +79,14 @@ def from_vault(
         >>> buffer = jreplay.from_vault("vaults/3m.vlt/Good", view=view)  # doctest: +SKIP
     """
     convention = convention_of(layout, d4rl=D4RL, sb3=SB3)
-    shards = Target(init_options).shards
-    tree, rows, length = _open(Path(path).expanduser().resolve())
+    shards = Target(init_options, into).shards
+    tree, rows, length = _open(Path(path).expanduser().resolve(), _check_percentiles(percentiles))
     names = _columns_in(tree, convention)
     missing = _missing(names)
     defaults: dict[str, Any] = {"view": Items() if missing else Transitions()}
     if rows > 1:
         defaults["streams"] = math.lcm(rows, shards)
-    target = Target(defaults | init_options)
+    target = Target(init_options, into, **defaults)
     view, streams = target.view, target.streams
     if isinstance(view, EpisodeView):
         if missing:
@@ -102,6 +110,17 @@ def from_vault(
             f"would read from one into the next. Use a multiple of {rows} streams."
         )
     return target.load(_items(tree, names, length))
+
+
+def _check_percentiles(percentiles: Any) -> tuple[float, float]:
+    if percentiles is None:
+        return 0, 100
+    is_pair = np.shape(percentiles) == (2,) and np.asarray(percentiles).dtype.kind in "iuf"
+    if not is_pair or not 0 <= percentiles[0] < percentiles[1] <= 100:
+        raise ValueError(
+            f"percentiles must be two rising numbers from 0 to 100, got {percentiles!r}."
+        )
+    return percentiles[0], percentiles[1]
 
 
 def _items(tree: PyTree, names: dict[str, str], length: int) -> Recording:
@@ -159,7 +178,7 @@ def _damaged(name: str, cause: Exception | str) -> ValueError:
     return ValueError(f"{name} cannot be read. Copy or unpack the vault again. ({reason})")
 
 
-def _open(root: Path) -> tuple[PyTree, int, int]:
+def _open(root: Path, percentiles: tuple[float, float]) -> tuple[PyTree, int, int]:
     """Returns a tree of `Column`s with the rows end to end, and the rows' number and length."""
     import tensorstore as ts
 
@@ -188,13 +207,18 @@ def _open(root: Path) -> tuple[PyTree, int, int]:
         raise _damaged(f"The vault at {root}", error) from error
     if not length:
         raise ValueError(f"The vault at {root} is empty. Write to it with Vault.write.")
+    start, stop = (int(length * percent / 100) for percent in percentiles)
+    if start == stop:
+        raise ValueError(f"percentiles={percentiles} leaves none of the {length} items of a row.")
+    length = stop - start
 
     def column(path: Any, array: Any) -> Column:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
 
         def take(items: np.ndarray) -> np.ndarray:
             try:
-                return np.asarray(array[np.divmod(items, length)].read().result())
+                row, time = np.divmod(items, length)
+                return np.asarray(array[row, start + time].read().result())
             except ValueError as error:
                 raise _damaged(f"{name} in the vault at {root}", error) from error
 

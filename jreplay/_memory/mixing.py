@@ -47,11 +47,11 @@ def sample(
         states = [memory._state or known for memory in memories]
         configs, views = [x.stage.config for x in states], [x.view for x in states]
         mixing.check_alike(configs, views)
-        sizes, rows = mixing.check_sizes(sizes, total, configs[0], len(configs))
+        sizes, to_draw = mixing.check_sizes(sizes, total, configs[0], len(configs))
         requests = {
             i: memories[i]._request(size, beta, place=i)[1]
-            for i, size in mixing.batch_sizes(rows, batches)
-            if sizes[i]
+            for i, size in mixing.batch_sizes(to_draw, batches)
+            if sizes[i] or not memories[i]._is_empty()
         }
         drawn = {i: states[i].draw(request) for i, request in requests.items()}
         if total is None:

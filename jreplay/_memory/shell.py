@@ -16,12 +16,13 @@ from jax.typing import ArrayLike
 
 from jreplay._base import checks, versions
 from jreplay._base.pytree import PyTree
-from jreplay._base.records import Batch, Entries, Stats
+from jreplay._base.records import Batch, Entries, Stats, Step
 from jreplay._base.schema import LeadingAxes, Shape, check_mask
 from jreplay._base.signals import Deferred
 from jreplay._core import access, neighbours, verbs
 from jreplay._core.buffer import Buffer, check_buffer, check_sampler
 from jreplay._core.config import check_streams
+from jreplay._core.contents import episodes_through
 from jreplay._core.mixing import check_several
 from jreplay._debug.plot import plot
 from jreplay._memory import copying, mixing, placement, recording
@@ -31,6 +32,7 @@ from jreplay._memory.actors.writer import Writer
 from jreplay._memory.calls import change
 from jreplay._memory.codec import Codec
 from jreplay._memory.drawing import Request, Sizes
+from jreplay._memory.filling import Filling
 from jreplay._memory.gate import Gate, refuse_sending
 from jreplay._memory.inputs import check_untraced, example_from, host_copy, read_on_host
 from jreplay._memory.keys import Keys
@@ -453,7 +455,7 @@ class Memory:
             if not state.stage.tally.is_empty():
                 # The first rows of a sharded batch are those of the first shard, and those of a
                 # user's sampler may be no fair sample either.
-                may_cut = config.mesh is None and not self._options.sampler._is_own()
+                may_cut = config.mesh is None and not self._options.sampler._is_user_written()
                 drawn = self._sizes.to_draw(shape) if may_cut else shape
                 return state, Request(self._keys.next(place), shape, drawn, *rest)
         self._gate.check_open()  # A signal handler may have closed it.
@@ -715,6 +717,34 @@ class Memory:
         with self._gate.alone():
             self._gate.settle()
             return self._existing("contents").contents()
+
+    def episodes(self) -> Iterator[Step]:
+        """Yields what `jreplay.episodes` does. It raises if the memory is written to meanwhile."""
+        with self._gate.alone():
+            self._gate.settle()
+            state = self._existing("episodes")
+            version = state.version
+
+        def unchanged(function: Callable[..., Any]) -> Any:
+            with self._gate.alone():
+                if self._state is not state or state.version != version:
+                    raise RuntimeError(
+                        "The memory has changed while its episodes were being read. Make a list of "
+                        "them first, or read those of to_buffer()."
+                    )
+                return function(state.stage.buffer())
+
+        episodes, codec = episodes_through(unchanged), state.codec
+        return (
+            episodes
+            if codec is None
+            else (unchanged(lambda _, x=x: codec.decode(x)) for x in episodes)
+        )
+
+    def _as_receiver(self) -> Filling:
+        check_untraced()
+        with self._gate.alone():
+            return Filling(self)
 
     def __repr__(self) -> str:
         if self._gate.is_closed:

@@ -57,7 +57,7 @@ class State:
         self._intake = Intake(self.config)
         self._writes_on_device, self._updates_on_device = FewShapes(), FewShapes()
         self._written, self._next_review = 0, float(_FIRST_REVIEW)
-        self.writes = 0
+        self.writes = self._rewrites = 0
         self._returned: list[Any] = []
         self._recount(is_empty=is_empty)
 
@@ -65,6 +65,11 @@ class State:
     def config(self) -> Config:
         """The buffer's config, with the schema of what the user writes."""
         return self.codec.outer(self.stage.config) if self.codec else self.stage.config
+
+    @property
+    def version(self) -> Any:
+        """Differs after anything that has changed or moved the data."""
+        return self.writes, self._rewrites, self.stage.history
 
     def stored(self) -> int:
         """Returns the slots in use."""
@@ -134,6 +139,14 @@ class State:
                 stage.append(write.part(start, most))
                 stage.run()
 
+    def make_room(self, slots: int) -> None:
+        """Grows the buffer just enough for so many more slots in each stream."""
+        config, needed = self.stage.config, int(self.stage.tally.used().max()) + slots
+        if needed > config.slots:
+            self._check_storage(capacity := needed * self.stage.streams)
+            self._reslot(check_capacity(capacity, config.streams, self.view), keep_ids=True)
+        self._room = 0
+
     def _reserve(self, needed: int) -> None:
         """Grows the buffer if a write of so many slots could drop anything."""
         if self._room < needed:
@@ -193,6 +206,7 @@ class State:
 
     def rewrite(self, id: Any, values: PyTree, mask: Any) -> None:
         id, leaves, mask = access.check_rewrite(self.config, self.view, id, values, mask)
+        self._rewrites += 1
         names = saved_leaves(self.config.schema, self.view)
         self.stage.history.note(arrays=[name for name in names if leaves[names[name]] is not None])
         if self.codec:

@@ -39,9 +39,10 @@ class Sampler(Setting, abc.ABC):
     buffer adds the ids, marks any draw of an empty position as not valid, and works out the
     weights `(size * probability) ** -beta`, divided by the largest in the batch.
 
-    Declare settings as annotated fields, as in a dataclass. Those of type `int`, `bool`, `str`,
-    `tuple` or `Callable` are static, and the others may be traced. `beta` is 0 unless you declare
-    it, or pass it to `sample`.
+    Declare settings as annotated fields, as in a dataclass but with no decorator. Those of type
+    `int`, `bool`, `str`, `tuple` or `Callable` are static, and the others may be traced. `beta` is
+    0 unless you declare it, or pass it to `sample`. You can also extend `Prioritized`, and override
+    its `refresh` or `draw`; every field that you add to it is traced.
 
     Examples:
         >>> class Clipped(jreplay.Sampler):
@@ -66,7 +67,9 @@ class Sampler(Setting, abc.ABC):
     _uses_ages: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        cls._check_subclass()
+        if cls._is_user_written():
+            subclasses.declare_overrides(cls)
+            cls._check_subclass()
         super().__init_subclass__()
 
     @abc.abstractmethod
@@ -92,15 +95,14 @@ class Sampler(Setting, abc.ABC):
         """Returns positions `[count]`, and the probability of each: 0 if there is none to draw."""
 
     @classmethod
-    def _is_own(cls) -> bool:
-        """Whether the user wrote the class. Nothing is then known of the order of its draws."""
+    def _is_user_written(cls) -> bool:
+        """Nothing is known of the order in which such a sampler draws its rows."""
         return not cls.__module__.startswith("jreplay.")
 
     @classmethod
     def _check_subclass(cls) -> None:
-        """Runs before the class becomes a dataclass."""
-        if cls._is_own():
-            subclasses.declare_fields(cls)
+        """Runs before a user's class becomes a dataclass."""
+        subclasses.declare_fields(cls, Sampler)
 
     @property
     def _normalizes_batch(self) -> bool:
@@ -143,7 +145,7 @@ class Sampler(Setting, abc.ABC):
     ) -> tuple[jax.Array, jax.Array]:
         """`draw`, with a chance of 0 wherever the user's law names what cannot be drawn."""
         drawn = self.draw(state, key, size)
-        if not self._is_own():
+        if not self._is_user_written():
             return drawn
         position, chance = subclasses.checked_draw(self, drawn, size)
         return position, jnp.where(ring.is_ready(position) & jnp.isfinite(chance), chance, 0)
@@ -161,8 +163,11 @@ class BuiltIn(Sampler):
 
     @classmethod
     def _check_subclass(cls) -> None:
-        """Refuses a method that would never be called. All fields stay as they were declared."""
-        for name in ("init", "refresh", "draw") if cls._is_own() else ():
+        """Refuses a method that would never be called.
+
+        No field becomes static, since the train states of such subclasses have a leaf for each.
+        """
+        for name in ("init", "refresh", "draw"):
             inherited = getattr(super(cls, cls), name)
             if name in vars(cls) and inherited is getattr(BuiltIn, name):
                 raise TypeError(

@@ -97,7 +97,7 @@ class Prioritized(WeightedSampler):
         return jnp.where(least > 0, 1, jnp.abs(least))
 
     def _masses(self, state: Masses, ring: Ring, priority: jax.Array | None) -> jax.Array:
-        if self._is_own():
+        if self._is_user_written():
             return super()._masses(state, ring, priority)
         assert priority is not None
         base = priority + self.eps

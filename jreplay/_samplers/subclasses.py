@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import types
 from typing import Any, NoReturn
 
 import jax
@@ -10,27 +11,44 @@ import jax.numpy as jnp
 import numpy as np
 
 from jreplay._base import checks
-from jreplay._base.pytree import Node, PyTree, static
+from jreplay._base.pytree import Node, PyTree
 from jreplay._base.records import Entries
 
-_STATIC_TYPE = re.compile(r"([\w.]+\.)?(int|bool|str|tuple|Tuple|Callable|Literal)\b")
+_STATIC_TYPE = re.compile(r"(Optional\[)?([\w.]+\.)?(int|bool|str|[tT]uple|Callable|Literal)\b")
 
 
 def _text_of(annotation: Any) -> str:
     return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
 
 
-def declare_fields(cls: type) -> None:
+def declare_overrides(cls: Any) -> None:
+    """Lets a plain `name = value` change an inherited default. A dataclass would ignore it."""
+    for field in (
+        dataclasses.fields(cls.__mro__[1]) if dataclasses.is_dataclass(cls.__mro__[1]) else ()
+    ):
+        if field.name in vars(cls) and field.name not in inspect.get_annotations(cls):
+            cls.__annotations__ = inspect.get_annotations(cls) | {field.name: field.type}
+            default = vars(cls)[field.name]
+            setattr(cls, field.name, dataclasses.field(default=default, metadata=field.metadata))
+
+
+def declare_fields(cls: type, base: type) -> None:
     """Makes the fields static that could not be traced, or that may set a shape."""
     if "__init__" in vars(cls):
         raise TypeError(
             f"{cls.__name__} defines __init__, but a sampler is a frozen dataclass. Declare each "
             "setting as an annotated field, such as `floor: float = 1.0`."
         )
-    for name, annotation in inspect.get_annotations(cls).items():
-        default = vars(cls).get(name, dataclasses.MISSING)
-        if _STATIC_TYPE.match(_text_of(annotation)) and not isinstance(default, dataclasses.Field):
-            setattr(cls, name, static(default=default))
+    annotations = inspect.get_annotations(cls)
+    for name in {*vars(cls), *annotations} & set(dir(base)) - {"init", "refresh", "draw"}:
+        if not name.startswith(("__", "_abc")):
+            raise TypeError(f"{cls.__name__}.{name} hides a part of Sampler. Give it another name.")
+    for name, annotation in annotations.items():
+        if _STATIC_TYPE.match(_text_of(annotation)):
+            field = vars(cls).get(name, dataclasses.MISSING)
+            if not isinstance(field, dataclasses.Field):
+                setattr(cls, name, field := dataclasses.field(default=field))
+            field.metadata = types.MappingProxyType({"static": True, **field.metadata})
 
 
 def with_checked_fields(sampler: Any) -> Any:
@@ -65,9 +83,11 @@ def _as_setting(name: str, value: Any, is_float: bool) -> Any:
         dtype = np.bool_ if array.dtype == np.bool_ else np.int32
     if array.dtype != np.bool_ and not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(
-            f"{name} must be a number or an array, got {value!r}. To make it static, annotate it "
-            "as int, bool, str, tuple or Callable."
+            f"{name} must be a number or an array, got a {type(value).__name__}. Give each array a "
+            "field of its own. For a static one, annotate it as int, bool, str, tuple or Callable."
         )
+    if dtype is np.int32 and not checks.is_traced(array) and (array != array.astype(dtype)).any():
+        raise ValueError(f"{name} must fit an int32, got {value}.")
     return array.astype(dtype)
 
 

@@ -95,13 +95,17 @@ def for_checkpoint(buffer: Buffer, described: Json) -> Json:
 
 def _sampler_in_checkpoint(buffer: Buffer) -> Json:
     described = _describe_setting(sampler := state_of(buffer).sampler)
-    return described | {"type": _OWN + described["type"]} if sampler._is_own() else described
+    return (
+        described | {"type": _OWN + described["type"]} if sampler._is_user_written() else described
+    )
 
 
 def with_sampler_of(like: Buffer | None, saved: Json) -> Json:
     """The inverse of `for_checkpoint`. A checkpoint holds no code, so that comes from `like`."""
     sampler = None if like is None else state_of(like).sampler
-    if not saved["sampler"]["type"].startswith(_OWN) and not (sampler and sampler._is_own()):
+    if not saved["sampler"]["type"].startswith(_OWN) and not (
+        sampler and sampler._is_user_written()
+    ):
         return saved
     found = _as_call(saved["sampler"])
     if like is None or sampler is None:

@@ -20,7 +20,8 @@ class KeepBest(WhenFull):
     """Each stream keeps its items of highest absolute priority. Needs the `Items` view.
 
     In a full stream, a new item replaces the lowest if its own priority is higher. Otherwise
-    `stats` counts it as rejected. `update` changes an item's standing, under every sampler.
+    `stats` counts it as rejected. `update` changes an item's standing, under every sampler. A new
+    item whose priority is NaN or infinite gets 0. To keep the highest returns, shift them above 0.
 
     Examples:
         >>> buffer = jreplay.init(0, 2, when_full=jreplay.KeepBest())

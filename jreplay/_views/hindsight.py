@@ -95,16 +95,15 @@ class Hindsight(NStepView):
         return 1 + tape.neighbours(position, later, self.horizon - 1)
 
     def _future_steps(self, key: jax.Array, choices: jax.Array) -> jax.Array:
-        stops_at_last = self.beyond == "last"
         if self.future_discount is None:
             words = random_bits.words(key, 2, len(choices))
-            steps = 1 + random_bits.below(words, self.horizon if stops_at_last else choices)
-        else:
-            rate = random_bits.decay_rate(-jnp.log(self.future_discount))
-            if stops_at_last:  # The law has no memory, so what stays within is as if renormalized.
-                key, own_key = jax.random.split(key)
-                chance = jnp.exp(-rate * choices.astype(jnp.float32))
-                is_beyond = random_bits.fraction(random_bits.words(own_key, len(choices))) < chance
-            steps = 1 + random_bits.geometric(key, rate, choices, self.horizon)
-            steps = jnp.where(is_beyond, choices, steps) if stops_at_last else steps
-        return jnp.minimum(steps, choices)
+            offset = random_bits.below(words, self.horizon if self.beyond == "last" else choices)
+            return jnp.minimum(1 + offset, choices)
+        rate = random_bits.decay_rate(-jnp.log(self.future_discount))
+        if self.beyond == "renormalize":
+            return 1 + random_bits.geometric(key, rate, choices, self.horizon)
+        # The offsets that stay within the choices have the renormalized law.
+        within_key, beyond_key = jax.random.split(key)
+        within = 1 + random_bits.geometric(within_key, rate, choices, self.horizon)
+        fraction = random_bits.fraction(random_bits.words(beyond_key, len(choices)))
+        return jnp.where(fraction < jnp.exp(-rate * choices.astype(jnp.float32)), choices, within)

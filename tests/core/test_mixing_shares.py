@@ -72,9 +72,9 @@ def test_memories_change_their_shares_without_compiling():
     memories = [Memory.from_buffer(buffer) for buffer in three_buffers()[:2]]
     Memory.sample_mixed(memories, (4, 4), total=8)
     with compilations() as compiled:
-        batches = [Memory.sample_mixed(memories, (n, 8 - n), total=8) for n in (1, 2, 7)]
+        batches = [Memory.sample_mixed(memories, (n, 8 - n), total=8) for n in (0, 2, 8)]
     assert not compiled
-    assert [np.sum(np.asarray(batch.data) < 10) for batch in batches] == [1, 2, 7]
+    assert [np.sum(np.asarray(batch.data) < 10) for batch in batches] == [0, 2, 8]
     assert (Memory.sample_mixed([memories[1], Memory(5)], (8, 0), total=8).data >= 10).all()
 
 

@@ -65,7 +65,7 @@ class Reference:
             if not mask[s]:
                 continue
             given = priorities[s] if priorities is not None and self.weighted else default
-            priority = abs(given) if math.isfinite(given) else default
+            priority = abs(given) if math.isfinite(given) else default * (not self.keep_best)
             if self.keep_best and len(self.places[s]) == self.slots:
                 place = self._replace_lowest(s, steps[s], priority)
             elif (place := self._append(s, steps[s])) and self._starts_a_window(place):

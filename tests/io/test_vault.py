@@ -227,3 +227,15 @@ def test_damaged_vaults(recorded, tmp_path):
         remove(path / name)
         with pytest.raises(ValueError, match="Copy or unpack the vault again"):
             jreplay.from_vault(path)
+
+
+@pytest.mark.parametrize("percentiles", [(0, 100), (25, 60), (90.5, 100)])
+def test_a_slice_is_the_one_that_flashbax_reads(percentiles, tmp_path):
+    path = write(tmp_path, {"x": np.arange(42, dtype=np.int32).reshape(2, 21)})
+    vault = Vault("test.vlt", rel_dir=str(tmp_path), vault_uid="Good")
+    memory = jreplay.from_vault(path, percentiles=percentiles, into=jreplay.Memory(None))
+    wanted = vault.read(percentiles=percentiles).experience["x"]
+    assert memory.contents()["x"].tolist() == wanted.ravel().tolist()
+    for wrong in ((50, 50), (1, 2), 50):
+        with pytest.raises(ValueError, match="percentiles"):
+            jreplay.from_vault(path, percentiles=wrong)

@@ -1,6 +1,7 @@
 """Samplers that users write, and the `SumTree` that they build on."""
 
 import copy
+import dataclasses
 import pickle
 from collections.abc import Callable
 
@@ -176,6 +177,31 @@ def test_prioritized_can_be_extended_and_the_others_say_that_they_cannot():
         type("Mine", (jreplay.Uniform,), {"draw": Clipped.draw})
 
 
+def test_fields_may_be_declared_in_any_usual_way():
+    class Child(Clipped):
+        floor = 7.0
+        width: int = dataclasses.field(default=3)
+        depth: int | None = 2
+
+        def init(self, size):
+            return SumTree.empty(size + self.width * self.depth)
+
+    class Flat(jreplay.Prioritized):
+        alpha, stratified = 0.0, False
+
+    for sampler in (Child(), Flat()):
+        np.testing.assert_allclose(jreplay.sample(filled(sampler), KEY, 4).probability, 1 / 6, 1e-6)
+    assert not Flat().stratified
+
+
+def test_a_law_that_forgets_valid_draws_no_empty_position_after_a_resize():
+    class Forgetful(Clipped):
+        def refresh(self, state, position, entries):
+            return state.set(position, entries.priority + 1)
+
+    assert jreplay.sample(jreplay.resize(filled(Forgetful()), 100), KEY, 20).valid.all()
+
+
 def test_its_tree_has_the_layout_of_the_buffer():
     def shapes(sampler):
         buffer = jax.eval_shape(lambda: jreplay.init(0, 2**16, sampler=sampler, layout="gpu"))
@@ -194,6 +220,8 @@ def test_a_missing_method_is_named(name):
 @pytest.mark.parametrize(
     ("message", "attributes"),
     [
+        (r"Slip\.replace hides", {"__annotations__": {"replace": bool}}),
+        ("must fit an int32", {"__annotations__": {"n": jax.Array}, "n": np.uint32(2**31)}),
         ("defines __init__", {"__init__": lambda self: None}),
         (r"Slip\.init must return a pytree of arrays", {"init": lambda self, size: "tree"}),
         (r"Slip\.refresh must return a state like", {"refresh": lambda *_: None}),
@@ -205,6 +233,6 @@ def test_a_missing_method_is_named(name):
     ],
 )
 def test_a_slip_is_named(message, attributes):
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         kind = type("Slip", (Careless,), attributes)
         jreplay.sample(filled(kind()), KEY, 4)

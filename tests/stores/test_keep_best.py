@@ -63,6 +63,12 @@ def test_what_cannot_work_is_refused(message, call):
         call(KeepBest())
 
 
+def test_a_score_that_is_not_finite_evicts_nothing():
+    buffer = jreplay.init(0, 2, when_full=KeepBest())
+    buffer = jreplay.extend(buffer, np.arange(4), priority=np.array([5, 4, np.nan, -np.inf]))
+    assert jreplay.contents(buffer).tolist() == [0, 1] and jreplay.stats(buffer).rejected == 2
+
+
 def test_it_resizes_under_jit():
     buffer = jreplay.init(0, 4, when_full=KeepBest())
     buffer = jreplay.extend(buffer, np.arange(4), priority=np.array([3.0, 1.0, 4.0, 2.0]))

@@ -1,0 +1,108 @@
+"""Writes a buffer's episodes as a Minari dataset."""
+
+import itertools
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jreplay._base.pytree import PyTree
+from jreplay._base.records import Step
+from jreplay._base.schema import is_key
+from jreplay._core.contents import episodes
+
+
+def to_minari(buffer: Any, dataset_id: str, **options: Any) -> Any:
+    """Writes every episode to a new local Minari dataset, and returns the `MinariDataset`.
+
+    `extras` become the `infos`, with zeros for the final observation. It needs the extra `minari`.
+
+    Args:
+        buffer: A `Buffer` or a `Memory`, under a view of `Step`s.
+        dataset_id: A name such as `"cartpole/dqn-v0"`, which is not in use.
+        **options: As in `minari.create_dataset_from_buffers`, such as `env` and `author`. Without
+            `env` or spaces, each leaf gets a `Box` as wide as its dtype. Images are stored without
+            loss, unless you pass `jpeg_encoding=True`.
+
+    Examples:
+        >>> jreplay.to_minari(buffer, "cartpole/dqn-v0", env="CartPole-v1")  # doctest: +SKIP
+    """
+    import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.storage import get_dataset_path
+
+    stored: Iterator[Step] = buffer.episodes() if hasattr(buffer, "episodes") else episodes(buffer)
+    if (first := next(stored, None)) is None:
+        raise ValueError("buffer holds no steps, so there is nothing to write.")
+    if not isinstance(first.reward, np.ndarray):
+        raise TypeError("Minari stores one array of rewards, but reward is a pytree. Combine it.")
+    obs, action, _ = (_nested(name, getattr(first, name)) for name in ("obs", "action", "extras"))
+    if options.get("env") is None:
+        options = {"observation_space": _space(obs), "action_space": _space(action)} | options
+
+    def converted(steps: Step) -> Any:
+        obs = jax.tree.map(
+            lambda a, b: np.concatenate([a, b[-1:]]),
+            *(_nested("obs", x) for x in (steps.obs, steps.next_obs)),
+        )
+        infos = _nested("extras", steps.extras)
+        infos = jax.tree.map(lambda x: np.concatenate([x, np.zeros_like(x[-1:])]), infos)
+        return EpisodeBuffer(
+            observations=obs,
+            actions=_nested("action", steps.action),
+            rewards=_nested("reward", steps.reward),
+            terminations=steps.terminated,
+            truncations=steps.truncated,
+            infos=infos if isinstance(infos, dict | None) else {"extras": infos},
+        )
+
+    folder = get_dataset_path(dataset_id)
+    is_new = not folder.exists()
+    try:
+        every: Any = map(converted, itertools.chain([first], stored))
+        return minari.create_dataset_from_buffers(
+            dataset_id, every, **{"jpeg_encoding": False} | options
+        )
+    except BaseException:
+        if is_new:  # Half a dataset would pass for a whole one.
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _nested(name: str, tree: PyTree) -> PyTree:
+    """Returns the tree as dicts and tuples of arrays, in dtypes that HDF5 has."""
+    if isinstance(tree, Mapping):
+        if odd := [key for key in tree if not isinstance(key, str) or "/" in key]:
+            raise TypeError(
+                f"Minari needs keys that are strings without /, but {name} has {odd[0]!r}."
+            )
+        return {key: _nested(f"{name}[{key!r}]", x) for key, x in tree.items() if x is not None}
+    if isinstance(tree, tuple | list):
+        return tuple(_nested(f"{name}[{i}]", x) for i, x in enumerate(tree))
+    if isinstance(tree, jax.Array) and is_key(tree.dtype):
+        return np.asarray(jax.random.key_data(tree))
+    if isinstance(tree, np.ndarray) and tree.dtype.type.__module__ != "numpy":  # Such as bfloat16.
+        return tree.astype(np.float32 if jnp.issubdtype(tree.dtype, jnp.floating) else np.int8)
+    if not isinstance(tree, np.ndarray | None):
+        raise TypeError(
+            f"Minari stores arrays, dicts and tuples, but {name} is a {type(tree).__name__}."
+        )
+    return tree
+
+
+def _space(tree: PyTree) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(tree, dict):
+        return spaces.Dict({key: _space(x) for key, x in tree.items()})
+    if isinstance(tree, tuple):
+        return spaces.Tuple(tuple(map(_space, tree)))
+    if tree is None:
+        raise TypeError("Minari needs an observation and an action in every step, got None.")
+    low, high = (0, 1) if tree.dtype == bool else (-np.inf, np.inf)
+    if tree.dtype.kind in "iu":
+        low, high = np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max
+    return spaces.Box(low, high, tree.shape[1:], tree.dtype.type)
