@@ -70,6 +70,7 @@ def episodes(buffer: Buffer) -> Iterator[Step]:
         (1, 4) [ True] [False]
         (1, 4) [False] [ True]
     """
+    checks.instance("buffer", buffer, Buffer, "a Buffer (a Memory has its own episodes method)")
     return episodes_through(lambda read: read(buffer))
 
 

@@ -13,7 +13,7 @@ from jreplay._datasets.columns import Column
 from jreplay._datasets.conventions import D4RL, OGBENCH, SB3, Convention, convention_of
 from jreplay._datasets.episodes import d3rlpy_table, robomimic_table
 from jreplay._datasets.loader import Into, Target
-from jreplay._datasets.records import steps_table
+from jreplay._datasets.records import in_groups, steps_table
 from jreplay._datasets.sources import Source, columns_of, nested, opened, read
 from jreplay._datasets.steps import read_steps
 from jreplay._datasets.table import Table, as_table
@@ -71,7 +71,9 @@ def from_arrays(
     if isinstance(columns, Step | list | tuple | Iterator):
         if layout not in (None, "d4rl"):
             raise ValueError("layout says what flags mean, but a Step's are clear. Leave it out.")
-        return target.load(read_steps(steps_table(columns), target.view))
+        for steps in in_groups(columns) if into is not None else [columns]:
+            loaded = target.load(read_steps(steps_table(steps), target.view))
+        return loaded
     with opened(columns, spares_ram=into is not None) as source:
         return target.load(read_steps(_table(nested(source), convention), target.view))
 

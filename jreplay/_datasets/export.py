@@ -1,6 +1,7 @@
 """Writes a buffer's episodes as a Minari dataset."""
 
 import itertools
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,6 +35,8 @@ def to_minari(buffer: Any, dataset_id: str, **options: Any) -> Any:
     from minari.data_collector import EpisodeBuffer
     from minari.storage import get_dataset_path
 
+    if not re.search(r"-v\d+$", str(dataset_id)):
+        raise ValueError(f'dataset_id must end in a version, as in "{dataset_id}-v0".')
     stored: Iterator[Step] = buffer.episodes() if hasattr(buffer, "episodes") else episodes(buffer)
     if (first := next(stored, None)) is None:
         raise ValueError("buffer holds no steps, so there is nothing to write.")
@@ -63,13 +66,26 @@ def to_minari(buffer: Any, dataset_id: str, **options: Any) -> Any:
     is_new = not folder.exists()
     try:
         every: Any = map(converted, itertools.chain([first], stored))
-        return minari.create_dataset_from_buffers(
-            dataset_id, every, **{"jpeg_encoding": False} | options
-        )
+        options = {"jpeg_encoding": False} | options
+        dataset = minari.create_dataset_from_buffers(dataset_id, every, **options)
+        _check_fits("obs", obs, dataset.observation_space)
+        _check_fits("action", action, dataset.action_space)
+        return dataset
     except BaseException:
         if is_new:  # Half a dataset would pass for a whole one.
             shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _check_fits(name: str, rows: PyTree, space: Any) -> None:
+    """Minari writes whatever it is given. Bounds are not compared, as data may be normalized."""
+    member = space.sample()
+    shapes = jax.tree.map(lambda x: str(x.shape[1:]), rows)
+    wanted = jax.tree.map(lambda x: str(np.shape(x)), member)
+    pairs = zip(jax.tree.leaves(rows), jax.tree.leaves(member), strict=False)
+    has_fractions = any(x.dtype.kind == "f" != np.asarray(y).dtype.kind for x, y in pairs)
+    if shapes != wanted or has_fractions:
+        raise ValueError(f"{name} does not fit the space {space}: it is {_space(rows)}.")
 
 
 def _nested(name: str, tree: PyTree) -> PyTree:

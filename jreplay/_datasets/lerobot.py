@@ -64,7 +64,7 @@ def from_lerobot(
     target, size = Target(init_options, into), _check_size(image_size)
     metadata = Metadata(checks.local_path("path", path))
     excluded = _check_names("exclude", exclude, list(metadata.features))
-    cameras = [name for name in _check_cameras(cameras, metadata) if name not in excluded]
+    cameras = _check_cameras(cameras, excluded, metadata)
     listed = metadata.episodes([name for name in cameras if metadata.dtypes[name] == "video"])
     numbers = [
         x for x, dtype in metadata.dtypes.items() if _NUMBER.fullmatch(dtype) and x not in excluded
@@ -87,6 +87,7 @@ def _check_size(size: Any) -> Size:
 
 def _check_names(option: str, given: Any, known: list[str]) -> list[str]:
     """Accepts features by their full names, or by last words that no other has."""
+    checks.instance(option, given, Iterable, "a name or a list of names")
     names: list[str] = []
     for name in [given] if isinstance(given, str) else given:
         found = [name] if name in known else [x for x in known if x.endswith(f".{name}")]
@@ -96,9 +97,10 @@ def _check_names(option: str, given: Any, known: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_cameras(cameras: Any, metadata: Metadata) -> list[str]:
+def _check_cameras(cameras: Any, excluded: list[str], metadata: Metadata) -> list[str]:
     known = [name for name, dtype in metadata.dtypes.items() if dtype in ("video", "image")]
     cameras = known if cameras is None else _check_names("cameras", cameras, known)
+    cameras = [name for name in cameras if name not in excluded]
     if depth := next(filter(metadata.is_depth, cameras), None):
         colour = [name for name in cameras if not metadata.is_depth(name)]
         raise ValueError(
@@ -154,10 +156,9 @@ class _Frames:
         self._videos: dict[tuple[int, str], Video] = {}
         self._non_finite, self._fields = NonFinite(), dict[str, Field]()
 
-    def close(self, but_for: Iterable[int] = ()) -> None:
-        """Closes the videos, unless they belong to these episodes."""
-        needed = set(but_for)
-        for key in [key for key in self._videos if key[0] not in needed]:
+    def close(self, episode: Episode | None = None) -> None:
+        """Closes the videos of one episode, or of all."""
+        for key in [key for key in self._videos if episode is None or key[0] == episode.number]:
             self._videos.pop(key).close()
 
     def recording(self) -> Recording:
@@ -172,7 +173,6 @@ class _Frames:
 
     def _read(self, rows: np.ndarray) -> Step:
         parts = [(self._episodes[i], frames) for i, frames in by_part(self._starts, rows)]
-        self.close(but_for=(episode.number for episode, _ in parts))
         pieces = [self._steps(episode, frames) for episode, frames in parts]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
@@ -184,7 +184,7 @@ class _Frames:
         now = {name: values[own] for name, values in features.items()}
         next_obs = {name: features[name][following] for name in self._obs}
         if is_last[-1]:
-            self.close(but_for=(key[0] for key in self._videos if key[0] != episode.number))
+            self.close(episode)
 
         def where(i: int) -> str:
             return f"frame {frames[i]} of episode {episode.number}"

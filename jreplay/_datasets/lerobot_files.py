@@ -7,7 +7,7 @@ many episodes in each file, and its metadata says which file, and at what time i
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -96,6 +96,8 @@ class Metadata:
         episodes = {episode.number: episode for episode in sorted(found, key=lambda x: x.number)}
         if not episodes:
             raise ValueError(f"{self.root / 'meta'} lists no episodes. Was the recording finished?")
+        for video in videos:
+            _stretch_clips(video, episodes.values())
         return episodes
 
     def _path(self, template: str, **numbers: Any) -> Path:
@@ -139,6 +141,15 @@ class Metadata:
                 yield Episode(number, length, find("data_path", int(chunk), int(part)), clips)
 
 
+def _stretch_clips(camera: str, episodes: Iterable[Episode]) -> None:
+    """Lets each clip last until the next in its video. Some writers end it at its last frame."""
+    later: dict[Path, float] = {}
+    for episode in sorted(episodes, key=lambda x: -x.clips[camera].start):
+        path, start, stop = episode.clips[camera]
+        episode.clips[camera] = Clip(path, start, max(stop, later.get(path, np.inf)))
+        later[path] = start
+
+
 class Tables:
     """Reads the rows of episodes. It keeps only a few of the files' row groups at a time."""
 
@@ -157,7 +168,8 @@ class Tables:
                 number = np.asarray(file.read(["episode_index"])[0].to_pylist()).ravel()
                 sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             self._group_starts[path] = np.cumsum([0, *sizes])
-            values, first, count = (x.tolist() for x in np.unique(number, True, False, True))
+            runs = np.unique(number, return_index=True, return_counts=True)
+            values, first, count = (x.tolist() for x in runs)
             found = dict(zip(values, zip(first, count, strict=True), strict=True))
             for episode in own:
                 start, rows = found.get(episode.number, (0, 0))

@@ -154,7 +154,10 @@ def _receiver_of(into: Any, options: dict[str, Any]) -> Receiver:
     if isinstance(into, type) or not hasattr(into, "_as_receiver"):
         raise TypeError(f"into must be a Memory, got a {type(into).__name__}.")
     if options:
-        raise ValueError(f"into has its own settings. Give {min(options)} to Memory instead.")
+        raise ValueError(
+            f"{min(options)} is not an option of this loader with into. The options of init "
+            "belong to that Memory."
+        )
     return into._as_receiver()
 
 

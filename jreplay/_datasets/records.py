@@ -1,6 +1,6 @@
 """A table from `Step`s with leaves `[T, ...]`, as `contents` and `episodes` give them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,10 +14,27 @@ from jreplay._datasets.conventions import D4RL
 from jreplay._datasets.table import Table, as_flags, check_lengths, like
 
 _NAMES = {"obs": "observations", "action": "actions", "reward": "rewards", "extras": "extras"}
+_GROUP_BYTES = 2**27
+
+
+def in_groups(steps: Step | Iterable[Step]) -> Iterator[Step | Iterable[Step]]:
+    """Takes a few episodes at a time from an iterator, which may have more than fits in RAM."""
+    if not isinstance(steps, Iterator):
+        yield steps
+        return
+    group: list[Step] = []
+    size = 0
+    for episode in steps:
+        if size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(episode)
+        size += sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(episode))
+    yield group
 
 
 def steps_table(steps: Step | Iterable[Step]) -> Table:
-    """Every leaf keeps its shape and its dtype. Each of several `Step`s ends an episode."""
+    """Every leaf keeps its shape and its dtype. Each `Step` among others ends an episode."""
     parts = [_columns(part) for part in ([steps] if isinstance(steps, Step) else steps)]
     if not parts:
         raise ValueError("columns has no episodes.")
@@ -32,7 +49,7 @@ def steps_table(steps: Step | Iterable[Step]) -> Table:
     columns["next_observations"] = like(columns["observations"], whole.next_obs)
     columns["terminals"] = terminated = as_flags("terminated", whole.terminated)
     columns["timeouts"] = truncated = as_flags("truncated", whole.truncated)
-    if len(parts) > 1:
+    if not isinstance(steps, Step):
         last = np.cumsum([len(part.terminated) for part in parts]) - 1
         truncated[last] |= ~terminated[last]
     return Table(columns, D4RL, {}, runs=1)

@@ -19,7 +19,7 @@ class Filling:
     def __init__(self, memory: Any) -> None:
         self._memory, self._gate, self._options = memory, memory._gate, memory._options
         self.streams: Shape = memory.streams
-        self.sharding = self._options.sharding
+        self.sharding, self._written = self._options.sharding, 0
         is_open = memory._state is None and not self._options.has_view
         self.view: View | None = None if is_open else memory.view
 
@@ -43,8 +43,15 @@ class Filling:
         # No other write may come between the chunks of an episode.
         with self._gate.lock:
             memory.truncate()
+            was_empty = not memory._state.stored()
             try:
                 yield self._write
+            except BaseException as error:
+                if was_empty:
+                    memory.clear()
+                elif self._written:
+                    error.add_note(f"into has already taken {self._written:,} steps of the data.")
+                raise
             finally:
                 memory.truncate()
                 with self._gate.alone():
@@ -61,4 +68,9 @@ class Filling:
 
     def _write(self, items: PyTree, mask: np.ndarray) -> None:
         """A rate limit would wait for draws that cannot come, so this goes past it."""
-        self._memory._existing("into").write(items, mask, None, timed=True, grows=False)
+        state = self._memory._existing("into")
+        try:
+            self._written += state.write(items, mask, None, timed=True, grows=False)
+        except (TypeError, ValueError) as error:
+            error.add_note("The dataset's steps must be like those that into already stores.")
+            raise

@@ -17,8 +17,12 @@ from jreplay._saving.delta import Since
 
 _MOST_MARKS = 8
 _MOST_HELD = 2**28
-"""If the data is not in RAM as it is, a save waits for the disk rather than copy more than this."""
 _UNREPORTED: list["Saving"] = []
+
+
+def most_bytes_held(*, may_exceed_ram: bool) -> float:
+    """Returns how much a save in the background copies, before it makes its caller wait."""
+    return _MOST_HELD if may_exceed_ram else math.inf
 
 
 class History:
@@ -88,8 +92,14 @@ class Saves:
     def __init__(self) -> None:
         self._started: list[Saving] = []
 
-    def start(self, path: Any, begin: Callable[..., Any], *, may_exceed_ram: bool) -> Saving:
-        self._started.append(Saving(path, begin(_MOST_HELD if may_exceed_ram else math.inf)))
+    def start(self, path: Any, finish: Callable[[], None], stack: contextlib.ExitStack) -> Saving:
+        """Finishes a save that has begun, and then closes its stack."""
+
+        def run() -> None:
+            with stack:
+                finish()
+
+        self._started.append(Saving(path, run))
         return self._started[-1]
 
     @contextlib.contextmanager

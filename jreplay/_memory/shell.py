@@ -39,7 +39,7 @@ from jreplay._memory.keys import Keys
 from jreplay._memory.learning import LearnStep, compiled, detached_state
 from jreplay._memory.limiter import RateLimit, check_limit
 from jreplay._memory.options import NO_VIEW, Options
-from jreplay._memory.saving import Saves
+from jreplay._memory.saving import Saves, most_bytes_held
 from jreplay._memory.state import State
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
@@ -222,13 +222,15 @@ class Memory:
             facts: dict[str, Any] = {"key": self._keys.words, "grows": self.capacity is None}
             if self._sizes.uses:
                 facts["sizes"] = list(self._sizes.uses.items())
-            begin = functools.partial(
-                checkpoint.begin, path, buffer, facts, state.codec, stage.history
-            )
-            if wait:
-                return begin()()
-            with Deferred():  # Nothing may come between the start and the thread that finishes.
-                return self._saves.start(path, begin, may_exceed_ram=state.codec is not None)
+            most_held = 0 if wait else most_bytes_held(may_exceed_ram=state.codec is not None)
+            with contextlib.ExitStack() as stack:
+                finish = checkpoint.begin(
+                    stack, path, buffer, facts, state.codec, stage.history, most_held
+                )
+                if wait:
+                    return finish()
+                with Deferred():  # The stack must not be left without an owner.
+                    return self._saves.start(path, finish, stack.pop_all())
 
     @classmethod
     def load(

@@ -140,9 +140,10 @@ class State:
                 stage.run()
 
     def make_room(self, slots: int) -> None:
-        """Grows the buffer just enough for so many more slots in each stream."""
+        """Grows the buffer for so many more slots in each stream: if it is empty, just enough."""
         config, needed = self.stage.config, int(self.stage.tally.used().max()) + slots
         if needed > config.slots:
+            needed = max(needed, config.slots * 5 // 4) if needed > slots else needed
             self._check_storage(capacity := needed * self.stage.streams)
             self._reslot(check_capacity(capacity, config.streams, self.view), keep_ids=True)
         self._room = 0

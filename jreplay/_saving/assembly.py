@@ -1,6 +1,8 @@
 """Puts the parts of a buffer together from the blocks of a checkpoint."""
 
+import contextlib
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,8 @@ class Blocks:
         return "priority" in self._names
 
     def _damaged(self, place: tuple[Path, int], fault: str) -> ValueError:
+        with contextlib.suppress(OSError):  # By this, the next save knows not to build on it.
+            os.utime(segments.file_of(*place))
         name = segments.file_of(*place).relative_to(self._root).as_posix()
         return folder.damaged(self._root, f"its segment {name} {fault}")
 
@@ -112,8 +116,12 @@ class Blocks:
         places = [self._places[number] for number in numbers]
         contents = segments.read_each(places)
         for place, own in zip(places, np.split(blocks, starts[1:]), strict=False):
-            with folder.reading(self._root, f"a segment in {place[0].parent.name}"):
+            try:
                 content = next(contents).data
+            except ValueError as error:  # TensorStore reports every failure so.
+                if str(error).startswith("PERMISSION_DENIED"):
+                    raise PermissionError(f"Could not read {self._root}: {error}") from error
+                raise self._damaged(place, f"cannot be read ({error})") from error
             for array in np.unique(own["array"]).tolist():
                 some, size = own[own["array"] == array], self._arrays["row_bytes"].item(array)
                 spans = some[["offset", "rows"]].tolist()

@@ -4,6 +4,7 @@ A block is known by its rows and the digest of its bytes, so it does not matter 
 differ from the checkpoint, or whether it is another buffer altogether.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +43,8 @@ class _Cut(NamedTuple):
     piece: Piece
     blocks: Runs
     records: np.ndarray
+    is_stored: np.ndarray
+    """Flags the records that name a place in a segment, old or new."""
 
     def read(self, chosen: np.ndarray) -> Iterator[tuple[int, memoryview]]:
         blocks = Runs(self.blocks.start[chosen], self.blocks.stop[chosen])
@@ -76,54 +79,59 @@ class Delta:
         """Hands the writer all that the old index does not have, or has in a wasteful segment."""
         shards, self._shards = self._shards, []
         self._streams = np.concatenate([Index.empty().streams, *(x.streams for x in shards)])
-        if not np.array_equal(old.arrays, self._arrays):
-            old = Index.empty()
         stamps = np.stack([old.segments["size"], old.segments["modified"]], axis=1)
         is_intact = (old.stamps(self._root) == stamps).all(axis=1)
         usable, self._old_segments = old.blocks[is_intact[old.blocks["segment"]]], old.segments
-        cuts = [
-            self._compared(local, array, usable[usable["array"] == array], since)
-            for local in shards
-            for array in range(len(self._arrays))
-        ]
+        # A new sampler may have added the priorities, so an array's number can differ.
+        numbers = {array: number for number, array in enumerate(old.arrays.tolist())}
+        cuts = []
+        for local, (number, array) in itertools.product(shards, enumerate(self._arrays.tolist())):
+            cut = self._cut(local, number, usable[usable["array"] == numbers.get(array, -1)])
+            self._write_changed(cut, _may_differ(cut, local, since), local)
+            cuts.append(cut)
         goes = self._wasteful(self._joined(cuts), _lost_items(old.streams, self._streams))
         for cut in cuts:
-            for i, data in cut.read(goes[cut.records["segment"]] & (cut.records["rows"] > 0)):
+            for i, data in cut.read(cut.is_stored & np.isin(cut.records["segment"], goes)):
                 self._append(cut.records, i, data)
         self._blocks = self._joined(cuts)
 
-    def _compared(self, local: "_Local", array: int, old: np.ndarray, since: Since | None) -> _Cut:
+    def _width(self, piece: Piece) -> int:
+        return ceil_div(self._block_bytes, piece.row_bytes)
+
+    def _cut(self, local: "_Local", array: int, old: np.ndarray) -> _Cut:
+        """Gives each block the record that the old index has of the same rows, if it has one."""
         piece = local.pieces[array]
         whole = Runs(np.zeros(1, int), np.full(1, len(piece.members) * piece.rows))
-        width = ceil_div(self._block_bytes, piece.row_bytes)
-        blocks = piece.cut(local.in_use if piece.field else whole, width)
+        blocks = piece.cut(local.in_use if piece.field else whole, self._width(piece))
         order = np.argsort(blocks.start % self._slots, kind="stable")
         blocks = Runs(blocks.start[order], blocks.stop[order])
         start, rows = piece.numbered(blocks.start), blocks.stop - blocks.start
 
-        records, is_known = np.zeros(len(start), BLOCK), np.zeros(len(start), bool)
+        records, is_stored = np.zeros(len(start), BLOCK), np.zeros(len(start), bool)
         if len(old):
             by_start = np.argsort(old["start"])
             nearest = np.searchsorted(old["start"][by_start], start).clip(max=len(old) - 1)
             records = old[by_start[nearest]]
-            is_known = (records["start"] == start) & (records["rows"] == rows)
+            is_stored = (records["start"] == start) & (records["rows"] == rows)
         records["array"], records["start"], records["rows"] = array, start, rows
-        may_differ = np.ones(len(start), bool)
-        if since and piece.field and piece.name not in since.arrays and local.keeps_order:
-            may_differ = ~is_known | blocks.meet(local.newest(since.newest_rows))
+        return _Cut(piece, blocks, records, is_stored)
 
-        cut = _Cut(piece, blocks, records)
-        saved = np.ma.masked_array(records["digest"], ~is_known).tolist()
-        blank = None if piece.field or piece.name in local.counters else _blank_block(piece, width)
+    def _write_changed(self, cut: _Cut, may_differ: np.ndarray, local: "_Local") -> None:
+        """Reads those blocks, and writes the ones that are new. Blank bookkeeping is left out."""
+        piece, digests, was_stored = (
+            cut.piece,
+            cut.records["digest"].tolist(),
+            cut.is_stored.tolist(),
+        )
+        may_be_blank = not piece.field and piece.name not in local.counters
+        blank = _blank_block(piece, self._width(piece)) if may_be_blank else None
         for i, data in cut.read(may_differ):
-            if (digest := digest_of(data)) == saved[i]:
+            if (digest := digest_of(data)) == digests[i] and was_stored[i]:
                 continue
-            records["digest"][i] = digest
-            if blank is not None and digest == digest_of(blank[: len(data)]):
-                records["rows"][i] = records["segment"][i] = 0  # It is left out.
-            else:
-                self._append(records, i, data)
-        return cut
+            cut.is_stored[i] = blank is None or digest != digest_of(blank[: len(data)])
+            if cut.is_stored[i]:
+                cut.records["digest"][i] = digest
+                self._append(cut.records, i, data)
 
     def _append(self, records: np.ndarray, i: int, data: memoryview) -> None:
         """New segments are numbered after the old ones."""
@@ -131,19 +139,17 @@ class Delta:
         records["segment"][i] = len(self._old_segments) + number
 
     def _joined(self, cuts: list[_Cut]) -> np.ndarray:
-        return np.concatenate(
-            [Index.empty().blocks, *(x.records[x.records["rows"] > 0] for x in cuts)]
-        )
+        return np.concatenate([Index.empty().blocks, *(x.records[x.is_stored] for x in cuts)])
 
     def _wasteful(self, blocks: np.ndarray, must_forget: bool) -> np.ndarray:
-        """Flags the segments whose blocks should move."""
+        """Returns the old segments whose blocks should move."""
         old, size = self._old_segments, blocks["rows"] * self._arrays["row_bytes"][blocks["array"]]
         live = np.bincount(blocks["segment"], size, len(old))[: len(old)]
         goes = live < old["filled"] * (1 if must_forget else 0.5)
         is_small = ~goes & (live < self._segment_bytes / 4)
         if is_small.sum() > _MOST_SMALL_SEGMENTS:
             goes |= is_small
-        return np.append(goes, np.zeros(len(self.writer.filled), bool))
+        return np.flatnonzero(goes)
 
     def finish(self) -> None:
         """Writes the rest of the segments, and then the index."""
@@ -189,6 +195,13 @@ class _Local:
         """Returns up to so many of each stream's rows in use."""
         count = np.minimum(self._count, min(rows, self._slots))
         return Runs.in_rings((self._oldest + self._count - count) % self._slots, count, self._slots)
+
+
+def _may_differ(cut: _Cut, local: _Local, since: Since | None) -> np.ndarray:
+    """Flags the blocks that must be read in order to tell."""
+    if since and cut.piece.field and cut.piece.name not in since.arrays and local.keeps_order:
+        return ~cut.is_stored | cut.blocks.meet(local.newest(since.newest_rows))
+    return np.ones_like(cut.is_stored)
 
 
 def _blank_block(piece: Piece, width: int) -> memoryview:

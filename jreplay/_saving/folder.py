@@ -34,6 +34,7 @@ _DRAFT = MANIFEST + ".new"
 _DATA = re.compile(r"jreplay-data-[0-9a-f]{8}")
 # A `Path` keeps one slash of "gs://". A single letter before the colon is a drive of Windows.
 _OBJECT_STORES = ("gs", "s3", "az", "hf")
+_LOCKS: set[int] = set()
 
 
 def check_path(path: Any, *, to_write: bool) -> Path:
@@ -60,17 +61,6 @@ def check_path(path: Any, *, to_write: bool) -> Path:
 def damaged(root: Path, cause: str) -> ValueError:
     """The error for a checkpoint that is not as it was saved."""
     return ValueError(f"The checkpoint at {root} is damaged: {cause}.")
-
-
-@contextlib.contextmanager
-def reading(root: Path, what: str) -> Iterator[None]:
-    """Surrounds calls of TensorStore, which reports every failure as a `ValueError`."""
-    try:
-        yield
-    except ValueError as error:
-        if str(error).startswith("PERMISSION_DENIED"):
-            raise PermissionError(f"Could not read {root}: {error}") from error
-        raise damaged(root, f"{what} cannot be read ({error})") from error
 
 
 def read_indexes(root: Path, manifest: Json, only: int | None = None) -> list[Index]:
@@ -139,9 +129,22 @@ def locked(root: Path, *, to_write: bool) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 handle = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
                 undo.callback(os.close, handle)
+                _LOCKS.add(handle)
+                undo.callback(_LOCKS.discard, handle)
                 fcntl.flock(handle, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
-                undo.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # A fork would keep it.
         yield
+
+
+def _drop_inherited_locks() -> None:
+    """A forked child would keep a lock for as long as it lives, even if its parent was killed."""
+    for handle in _LOCKS:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), handle)
+    _LOCKS.clear()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 @contextlib.contextmanager

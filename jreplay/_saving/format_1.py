@@ -3,7 +3,9 @@
 Each part is a small Orbax checkpoint of arrays `[*stacked, streams, ...]`, with checksums.
 """
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import tensorstore as ts
 from jax.experimental import multihost_utils
 
 from jreplay._base.stored import has_chunks_for
-from jreplay._saving.folder import damaged, reading
+from jreplay._saving.folder import damaged
 from jreplay._saving.form import Outline, Part, parts_in
 from jreplay._saving.placement import Placement
 from jreplay._saving.structure import Json, check_known
@@ -41,11 +43,22 @@ class Parts:
         return _read(self._data / part.name, expected, checksums, self._placement)
 
 
+@contextlib.contextmanager
+def _reading(root: Path, what: str) -> Iterator[None]:
+    """Surrounds calls of TensorStore, which reports every failure as a `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("PERMISSION_DENIED"):
+            raise PermissionError(f"Could not read {root}: {error}") from error
+        raise damaged(root, f"{what} cannot be read ({error})") from error
+
+
 def _check(path: Path, expected: Arrays) -> None:
     """Raises unless the part has arrays like the expected ones. It reads none of their data."""
     root, context = path.parent.parent, ts.Context()
     for name, wanted in expected.items():
-        with reading(root, f"its part {path.name}"):
+        with _reading(root, f"its part {path.name}"):
             stored = _open(_place(path, name), context)
             is_whole = has_chunks_for(stored, stored.shape)
         if (stored.shape, stored.dtype.numpy_dtype) != (wanted.shape, wanted.dtype):
@@ -61,7 +74,7 @@ def _check(path: Path, expected: Arrays) -> None:
 def _read(path: Path, expected: Arrays, checksums: Checksums, placement: Placement) -> Arrays:
     """Returns the arrays of a checked part, or raises unless they have these checksums."""
     root = path.parent.parent
-    with reading(root, f"its part {path.name}"):
+    with _reading(root, f"its part {path.name}"):
         arrays = {name: _read_array(_place(path, name), placement) for name in expected}
     for name, checksum in _checksums(arrays, placement).items():
         if checksum != checksums.get(name):

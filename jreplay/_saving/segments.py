@@ -96,8 +96,10 @@ def read_each(segments: Iterable[tuple[Path, int]]) -> Iterator[np.ndarray]:
     reads: collections.deque[Any] = collections.deque()
     for folder, number in segments:
         if folder not in arrays:
-            arrays[folder] = ts.open(_spec(folder), read=True).result()
-        reads.append(arrays[folder][number].read())
+            arrays[folder] = ts.open(_spec(folder), read=True)
+        # A failure must show only when its own segment is due.
+        is_open = arrays[folder].exception() is None
+        reads.append(arrays[folder].result()[number].read() if is_open else arrays[folder])
         if len(reads) > _READ_AHEAD:
             yield reads.popleft().result()
     while reads:

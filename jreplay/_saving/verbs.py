@@ -66,8 +66,9 @@ def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
         [0 1 2]
     """
     # A signal handler that saved or loaded meanwhile would wait for this thread's own lock.
-    with Deferred(interruptible=True):
-        begin(path, buffer, memory=None)()
+    with Deferred(interruptible=True), contextlib.ExitStack() as stack:
+        finish = begin(stack, path, buffer, memory=None)
+        finish()
 
 
 def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
@@ -97,6 +98,7 @@ def load(path: str | os.PathLike[str], *, like: Buffer | None = None) -> Buffer:
 
 
 def begin(
+    stack: contextlib.ExitStack,
     path: Any,
     buffer: Buffer,
     memory: Json | None,
@@ -106,12 +108,12 @@ def begin(
 ) -> Callable[[], None]:
     """Takes what a save needs of a buffer, with what a `Memory` knows besides.
 
-    It holds back up to `most_held` bytes. The function that it returns must be called, in any
-    thread, to write those and finish the save. Until then the folder is locked.
+    It holds back up to `most_held` bytes. The function that it returns writes those and commits,
+    in any thread. Closing the stack unlocks the folder, and deletes what was not committed.
     """
     root = folder.check_path(path, to_write=True)
     _check_on_hand(buffer)
-    with undisturbed(), contextlib.ExitStack() as stack:
+    with undisturbed():
         source = Source.of(buffer)
         content = _content(buffer, source, memory, offload)
         token = _in_first_process(root, lambda: stack.enter_context(folder.saving(root)))
@@ -122,14 +124,12 @@ def begin(
             delta.take(old, changes.since(name) if changes else None)
         if changes:
             changes.mark(data_folder(root, token).name)
-        rest = stack.pop_all()
 
     def finish() -> None:
-        with rest:
-            with _together(root):
-                delta.finish()
-            data, processes = data_folder(root, token), jax.process_count()
-            _in_first_process(root, lambda: folder.commit(data, content, processes))
+        with _together(root):
+            delta.finish()
+        data, processes = data_folder(root, token), jax.process_count()
+        _in_first_process(root, lambda: folder.commit(data, content, processes))
 
     return finish
 

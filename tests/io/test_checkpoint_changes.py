@@ -115,9 +115,19 @@ def test_the_bytes_written_follow_what_is_held_and_what_has_changed(rng, is_pure
     memory.extend(frames(rng, 8))
     assert share_written() < 0.02
     id = memory.sample(32).id
+    memory.set_sampler(jreplay.Ranked())
     memory.update(id, rng.random(32))
     memory.rewrite(id, {"frame": frames(rng, 8)["frame"].reshape(32, ROW)})
     assert share_written() < 0.03
+
+
+def test_new_priorities_do_not_make_the_data_new(rng, tmp_path):
+    buffer = jreplay.extend(jreplay.init(np.zeros(ROW, "u1"), 100), frames(rng, 100)["frame"][:, 0])
+    jreplay.save(tmp_path, buffer)
+    with bytes_written(tmp_path) as written:
+        jreplay.save(tmp_path, buffer := jreplay.with_sampler(buffer, Prioritized()))
+    assert_same(jreplay.load(tmp_path), buffer)
+    assert written[0] < 5 * ROW
 
 
 def test_a_folder_stays_small_however_often_it_is_saved_to(rng, tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import sys
+import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import numpy as np
 import pytest
 
 import jreplay
-from jreplay._saving import segments
+from jreplay._saving import folder, segments
 
 MANIFEST = "jreplay-checkpoint.json"
 
@@ -196,6 +198,37 @@ def test_damage_to_a_checkpoint_of_version_1_is_named_or_harmless(kind, tmp_path
         file.write_bytes(whole)
     assert all("damaged" in text or "file was lost" in text for text in noticed), noticed
     assert any("slots-0" in text for text in noticed)
+
+
+def test_once_load_has_found_a_rotten_bit_the_next_save_mends_it(path):
+    (file,) = path.glob("*/blocks-0/1.0")
+    before = file.stat()
+    DAMAGE["flipped"](file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ValueError, match=r"1\.0"):
+        jreplay.load(path)
+    jreplay.save(path, buffer_of(0))
+    assert seed_at(path) == 0
+
+
+def die_beside_a_forked_worker(path):
+    with folder.locked(path, to_write=True), warnings.catch_warnings(action="ignore"):
+        if not (worker := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        (path / "worker").write_text(str(worker))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_forked_worker_does_not_keep_the_lock_of_a_killed_save(path):
+    context = multiprocessing.get_context("forkserver")
+    (child := context.Process(target=die_beside_a_forked_worker, args=(path,))).start()
+    while child.exitcode is None:  # The worker holds the pipe that `join` would wait for.
+        time.sleep(0.05)
+    try:
+        assert seed_at(path) == 0
+    finally:
+        os.kill(int((path / "worker").read_text()), signal.SIGKILL)  # It must still be alive.
 
 
 def test_a_flipped_bit_anywhere_in_the_manifest_is_refused(path):

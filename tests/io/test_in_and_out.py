@@ -10,7 +10,7 @@ import pytest
 import jreplay
 from jreplay import Memory, Transitions
 from jreplay._core import contents
-from jreplay._datasets import loader, sources
+from jreplay._datasets import loader, records, sources
 from tests.helpers.datasets import ENDINGS, assert_holds, closed, columns
 from tests.helpers.devices import over
 from tests.helpers.pytrees import assert_same
@@ -36,11 +36,32 @@ def test_a_memory_keeps_what_it_holds_or_refuses():
     assert [len(x.action) for x in memory.episodes()] == [1, *(n for n, _ in ENDINGS)]
     with pytest.raises(ValueError, match="capacity 30, but needs 54"):
         jreplay.from_arrays(columns(), into=memory)
-    with pytest.raises(ValueError, match="Give view to Memory"):
+    with pytest.raises(ValueError, match="view is not an option of this loader with into"):
         jreplay.from_arrays(columns(), into=memory, view=Transitions())
     with pytest.raises(TypeError, match="into must be a Memory"):
         jreplay.from_arrays(columns(), into=memory.to_buffer())
     assert len(memory) == 21
+
+
+def test_a_load_that_fails_leaves_an_empty_memory_empty_and_tells_of_any_other(monkeypatch):
+    monkeypatch.setattr(loader, "_CHUNK_STEPS", 3)
+    data, memory = columns(), Memory(None)
+    data["actions"] = np.where(np.arange(20) == 19, 2**40, 0)
+    with pytest.raises(ValueError, match="actions"):
+        jreplay.from_arrays(data, into=memory)
+    assert len(memory) == 0
+    jreplay.from_arrays(columns(), into=memory)
+    with pytest.raises(ValueError, match="into has already taken 18 steps"):
+        jreplay.from_arrays(data, into=memory)
+
+
+def test_episodes_from_an_iterator_go_into_a_memory_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(records, "_GROUP_BYTES", 100)
+    memory, sizes = Memory(None), []
+    episodes = jreplay.episodes(jreplay.from_arrays(columns()))
+    jreplay.from_arrays((sizes.append(len(memory)) or x for x in episodes), into=memory)
+    assert_holds(memory.to_buffer(), closed())
+    assert sizes[-1] >= 9
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -146,8 +167,10 @@ def test_minari_reads_what_was_written(minari, rng):
     buffer = jreplay.from_arrays(columns())
     with pytest.raises(ValueError, match="already exists"):
         jreplay.to_minari(buffer, "test/rich-v0")
-    with pytest.raises(ValueError, match="No storage"):
-        jreplay.to_minari(buffer, "test/plain-v0", data_format="none")
+    with pytest.raises(ValueError, match="obs does not fit"):
+        jreplay.to_minari(buffer, "test/plain-v0", env="CartPole-v1")
+    with pytest.raises(ValueError, match="end in a version"):
+        jreplay.to_minari(buffer, "test/plain")
     dataset = jreplay.to_minari(buffer, "test/plain-v0")
     assert_holds(jreplay.from_minari(dataset, into=Memory(None)).to_buffer(), closed())
     assert len(minari.load_dataset("test/rich-v0")) == 2

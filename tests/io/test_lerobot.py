@@ -134,9 +134,15 @@ def test_a_short_video_is_named_and_can_be_left_out(dataset):
 
 def test_an_episode_never_borrows_a_frame_of_the_next_in_its_video(tmp_path):
     (file,) = write_dataset(tmp_path, "v3.0").glob("meta/episodes/*/*")
-    table, name = pq.read_table(file), f"videos/{TOP}/to_timestamp"
-    early = [[time - 0.1 for time in table[name].to_pylist()]]
-    pq.write_table(table.set_column(table.column_names.index(name), name, early), file)
+
+    def make_earlier(name):
+        table, name = pq.read_table(file), f"videos/{TOP}/{name}"
+        early = [[max(time - 0.1, 0) for time in table[name].to_pylist()]]
+        pq.write_table(table.set_column(table.column_names.index(name), name, early), file)
+
+    make_earlier("to_timestamp")  # Some writers give the time of the last frame.
+    assert_holds(jreplay.contents(jreplay.from_lerobot(tmp_path)))
+    make_earlier("from_timestamp")
     with pytest.raises(ValueError, match=r"file-000\.mp4 has only 0\.400 s of episode 0"):
         jreplay.from_lerobot(tmp_path)
 
