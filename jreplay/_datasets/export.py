@@ -1,5 +1,6 @@
 """Writes a buffer's episodes as a Minari dataset."""
 
+import inspect
 import itertools
 import re
 import shutil
@@ -19,7 +20,8 @@ from jreplay._core.contents import episodes
 def to_minari(buffer: Any, dataset_id: str, **options: Any) -> Any:
     """Writes every episode to a new local Minari dataset, and returns the `MinariDataset`.
 
-    `extras` become the `infos`, with zeros for the final observation. It needs the extra `minari`.
+    `extras` become the `infos`, with zeros for the final observation. It needs the extra `minari`,
+    with Minari 0.5.4 or later.
 
     Args:
         buffer: A `Buffer` or a `Memory`, under a view of `Step`s.
@@ -35,6 +37,8 @@ def to_minari(buffer: Any, dataset_id: str, **options: Any) -> Any:
     from minari.data_collector import EpisodeBuffer
     from minari.storage import get_dataset_path
 
+    if "jpeg_encoding" not in inspect.signature(minari.create_dataset_from_buffers).parameters:
+        raise ImportError("to_minari needs Minari 0.5.4 or later: 0.5.3 stores images with loss.")
     if not re.search(r"-v\d+$", str(dataset_id)):
         raise ValueError(f'dataset_id must end in a version, as in "{dataset_id}-v0".')
     stored: Iterator[Step] = buffer.episodes() if hasattr(buffer, "episodes") else episodes(buffer)

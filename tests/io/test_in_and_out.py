@@ -144,7 +144,7 @@ def test_steps_keep_their_structure_and_shapes(rng):
 @pytest.fixture
 def minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return pytest.importorskip("minari")
+    return pytest.importorskip("minari", "0.5.4")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")  # It asks for an author and a link.
