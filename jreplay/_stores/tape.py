@@ -88,7 +88,7 @@ class Extent:
     def entries_before(self, time: Any) -> Any:
         """The entries that an episode's steps get before this time, which may be negative."""
         entries = ceil_div(time, self.stride) - ceil_div(self.earliest, self.stride)
-        return entries * (entries > 0)
+        return jnp.maximum(entries, 0) if isinstance(entries, jax.Array) else max(entries, 0)
 
     def entries_of(self, steps: int) -> int:
         """The entries that stay of an episode that has ended after so many steps."""
