@@ -23,7 +23,7 @@ from jreplay import dqn
 
 COLUMNS, ROWS, BALLS = 7, 7, 10
 ENVS = 16  # They step together, and each vector step is followed by one update.
-HIDDEN, GAMMA = 64, 0.9
+HIDDEN = 64
 BURN_IN, LENGTH = 4, 12
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
 
@@ -54,48 +54,25 @@ def move(key, game, action):
 
 
 class Network(nnx.Module):
-    def __init__(self, rngs):
+    def __init__(self, remembers, rngs):
+        self.remembers = nnx.Variable(jnp.float32(remembers))
         self.cell = nnx.GRUCell(2 * COLUMNS + ROWS, HIDDEN, rngs=rngs)
         self.hidden = nnx.Linear(HIDDEN, HIDDEN, rngs=rngs)
         self.head = nnx.Linear(HIDDEN, 3, rngs=rngs)
 
-    def __call__(self, state, obs, keep):
-        """Returns the new state and the action values. Where `keep` is false, it forgets first."""
-        state, output = self.cell(state * keep[:, None], obs)
+    def __call__(self, state, obs):
+        """Returns the new state and the action values."""
+        state, output = self.cell(state * self.remembers[...], obs)
         return state, self.head(nnx.relu(self.hidden(output)))
 
 
-def unroll(network, window, remembers):
-    """Returns the action values `[LENGTH + 1, B, 3]` of the observations after the burn-in."""
-
-    def scan(state, *inputs):
-        return jax.lax.scan(lambda state, x: network(state, *x), state, inputs)
-
-    # `first` matters when a window starts in the padding before its episode.
-    keep = remembers & ~jnp.pad(window.first, ((0, 1), (0, 0)))
-    # An older network stored this state. The burn-in brings it up to date, without a gradient.
-    state, _ = scan(window.extras[0], window.obs[:BURN_IN], keep[:BURN_IN])
-    return scan(jax.lax.stop_gradient(state), window.obs[BURN_IN:], keep[BURN_IN:])[1]
-
-
-def loss(network, target_network, batch, remembers):
-    """Returns the double Q-learning loss, and a priority for each window."""
-    window = batch.data
-    action, reward, terminated, mask = (
-        x[BURN_IN:] for x in (window.action, window.reward, window.terminated, window.mask)
-    )
-    q, target_q = unroll(network, window, remembers), unroll(target_network, window, remembers)
-    future = jnp.sum(target_q[1:] * jax.nn.one_hot(q[1:].argmax(-1), 3), -1)
-    target = reward + GAMMA * jnp.where(terminated, 0, future)
-    error = jnp.where(mask, target - jnp.sum(q[:-1] * jax.nn.one_hot(action, 3), -1), 0)
-    return jnp.mean(batch.weight * error**2), jreplay.sequence_priority(error, mask, axis=0)
-
-
 @jax.jit
-def start(key):
+def start(key, remembers):
     key, game_key, network_key = jax.random.split(key, 3)
-    network, game = Network(nnx.Rngs(network_key)), reset(game_key, ENVS)
+    network, game = Network(remembers, nnx.Rngs(network_key)), reset(game_key, ENVS)
     obs, state = observe(game)[0], jnp.zeros((ENVS, HIDDEN))
+    options = {"loss": "squared", "tau": 0.05, "n": 3, "gamma": 0.9, "rescale": True}
+    learner = dqn.init(network, OPTIMIZER, carry=state[0], **options)
     example = jreplay.Step(
         obs=obs,
         action=0,
@@ -103,23 +80,23 @@ def start(key):
         next_obs=obs,
         terminated=False,
         truncated=False,
-        extras=state[0],
+        extras={"carry": state[0]},
     )
     view = jreplay.Sequences(LENGTH, burn_in=BURN_IN, stride=LENGTH // 2, time_major=True)
     sampler = jreplay.Prioritized(alpha=0.9, beta=0.6)
     buffer = jreplay.init(example, 50_000, streams=ENVS, view=view, sampler=sampler)
-    return (network, network, OPTIMIZER.init(network)), buffer, game, state, key
+    return learner, buffer, game, state, key
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def train(carry, epsilons, remembers):
+def train(carry, epsilons):
     """Takes one vector step and one update for each epsilon."""
 
     def step(carry, epsilon):
-        (network, target_network, opt_state), buffer, game, state, key = carry
+        learner, buffer, game, state, key = carry
         key, action_key, move_key, reset_key, sample_key = jax.random.split(key, 5)
         obs = observe(game)
-        new_state, q = network(state, obs, remembers & (game.time > 0))
+        new_state, q = dqn.q_values(learner, obs, carry=state)
         action = dqn.epsilon_greedy(action_key, q, epsilon)
         game, reward, terminated, truncated = move(move_key, game, action)
         experience = jreplay.Step(
@@ -129,31 +106,25 @@ def train(carry, epsilons, remembers):
             next_obs=observe(game),
             terminated=terminated,
             truncated=truncated,
-            extras=state,  # The state before `obs`, from which a window can start.
+            extras={"carry": state},  # The state before `obs`, from which a window can start.
         )
         buffer = jreplay.add(buffer, experience)
         choose = functools.partial(jnp.where, terminated | truncated)
         game = jax.tree.map(choose, reset(reset_key, ENVS), game)
-
-        # Until a window is complete all weights are 0, and so is the gradient.
-        batch = jreplay.sample(buffer, sample_key, 32)
-        grads, priority = jax.grad(loss, has_aux=True)(network, target_network, batch, remembers)
-        buffer = jreplay.update(buffer, batch.id, priority)
-        changes, opt_state = OPTIMIZER.update(grads, opt_state)
-        network = optax.apply_updates(network, changes)
-        target_network = optax.incremental_update(network, target_network, 0.05)
-        return ((network, target_network, opt_state), buffer, game, new_state, key), None
+        state = jnp.where((game.time == 0)[:, None], 0, new_state)
+        learner, buffer, _ = dqn.update(learner, buffer, sample_key, 32)
+        return (learner, buffer, game, state, key), None
 
     return jax.lax.scan(step, carry, epsilons)[0]
 
 
 @jax.jit
-def evaluate(network, key, remembers):
+def evaluate(learner, key):
     """Returns the mean number of catches in 256 greedy episodes."""
 
     def step(carry, key):
         game, state, alive = carry
-        state, q = network(state, observe(game), remembers & (game.time > 0))
+        state, q = dqn.q_values(learner, observe(game), carry=state)
         game, reward, terminated, _ = move(key, game, q.argmax(-1))
         return (game, state, alive & ~terminated), reward * alive
 
@@ -180,10 +151,10 @@ def main(argv=None):
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes, catches = figure.subplots(), {}
     for name, remembers in {"with memory": True, "without memory": False}.items():
-        carry, curve = start(train_key), []
+        carry, curve = start(train_key, remembers), []
         for chunk in tqdm(epsilons, name, unit="step", unit_scale=turns * ENVS):
-            carry = train(carry, chunk, remembers)
-            curve.append(float(evaluate(carry[0][0], test_key, remembers)))
+            carry = train(carry, chunk)
+            curve.append(float(evaluate(carry[0], test_key)))
         axes.plot(steps, curve, label=name)
         catches[name] = curve[-1]
         print(f"Catches {name}: {curve[-1]:.2f} of {BALLS}")

@@ -1,6 +1,7 @@
 """A user's step of learning, as a program of its own or as a call on the buffer."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,14 @@ def compiled(step: LearnStep) -> Any:
         return *returned, () if may_fail else None
 
     return jax.jit(checked)
+
+
+@functools.lru_cache(maxsize=16)
+def with_burn_in(step: Any, burn_in: int) -> LearnStep:
+    """Tells a step that asks for it what a batch of `Sequences` does not show."""
+    asked = inspect.signature(step).parameters.get("burn_in")
+    is_open = asked is not None and asked.default in (None, asked.empty)
+    return functools.partial(step, burn_in=burn_in) if is_open else step
 
 
 def detached_state(state: PyTree) -> PyTree:

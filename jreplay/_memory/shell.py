@@ -36,7 +36,7 @@ from jreplay._memory.filling import Filling
 from jreplay._memory.gate import Gate, refuse_sending
 from jreplay._memory.inputs import check_untraced, example_from, host_copy, read_on_host
 from jreplay._memory.keys import Keys
-from jreplay._memory.learning import LearnStep, compiled, detached_state
+from jreplay._memory.learning import LearnStep, compiled, detached_state, with_burn_in
 from jreplay._memory.limiter import RateLimit, check_limit
 from jreplay._memory.options import NO_VIEW, Options
 from jreplay._memory.saving import Saves, most_bytes_held
@@ -46,6 +46,7 @@ from jreplay._samplers.uniform import Uniform
 from jreplay._saving import verbs as checkpoint
 from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._views.base import View
+from jreplay._views.sequences import Sequences
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -485,7 +486,8 @@ class Memory:
         Args:
             step: `step(state, batch, key)` returns the new state, the errors `[B]` or None, and
                 anything else, as `dqn.learn` does. It is compiled as by `jax.jit`. So define it
-                once, outside your loop, and put all that changes into `state`.
+                once, outside your loop, and put all that changes into `state`. Under `Sequences`,
+                a step with an argument `burn_in` gets the view's.
             state: Any pytree of arrays. It is not donated.
             batch_size: As in `sample`.
             beta: As in `sample`.
@@ -509,6 +511,8 @@ class Memory:
         check_untraced(state, beta, n, gamma)
         if not callable(step):
             raise TypeError(f"step must be a function (state, batch, key), got {step!r}.")
+        if isinstance(view := self._options.view, Sequences):
+            step = with_burn_in(step, view.burn_in)
         with self._gate.lock:
             self._gate.wait("sample", timeout, self._is_empty)
             with Deferred():

@@ -2,6 +2,9 @@
 
 from jreplay._saving import pickles as _pickles
 from jreplay.dqn._heads import Categorical, Quantiles
+from jreplay.dqn._heads import Rescaled as _Rescaled  # noqa: F401
+from jreplay.dqn._heads import Scalar as _Scalar  # noqa: F401
+from jreplay.dqn._learner import ExtendedLearner as _ExtendedLearner  # noqa: F401
 from jreplay.dqn._learner import Learner, Metrics, init, network, q_values
 from jreplay.dqn._networks import Blueprint as _Blueprint  # noqa: F401
 from jreplay.dqn._update import learn, update
@@ -21,4 +24,4 @@ __all__ = [
     "update",
 ]
 
-_pickles.register(__name__, "_Blueprint")
+_pickles.register(__name__, "_Blueprint", "_ExtendedLearner", "_Rescaled", "_Scalar")

@@ -11,6 +11,7 @@ from jreplay._base.pytree import PyTree
 from jreplay.dqn._learner import Learner, Metrics
 from jreplay.dqn._model import Statistics
 from jreplay.dqn._rows import Rows, rows_of
+from jreplay.dqn._sequences import Windows, rows_of_windows
 from jreplay.dqn._values import wide_enough
 
 # `sample` gets the same key, and folds only small numbers into it.
@@ -30,10 +31,11 @@ def gradient(
 ) -> tuple[Gradient, jax.Array]:
     """From one shard's rows, returns the gradient of all rows, and these rows' priorities."""
     key = jax.random.fold_in(jax.random.fold_in(key, _FOR_THE_NETWORK), peers.index())
+    find_rows = rows_of_windows if isinstance(batch.data, Windows) else rows_of
 
     def objective(params: PyTree) -> tuple[jax.Array, tuple[Rows, Statistics]]:
-        rows, statistics = rows_of(params, learner, batch, key)
-        weight = jnp.where(rows.used, batch.weight, 0).astype(rows.loss.dtype)
+        rows, statistics = find_rows(params, learner, batch, key)
+        weight = rows.weight.astype(rows.loss.dtype)
         # The weights allow for uneven shards, so each has an equal say, and an empty one adds 0.
         loss = _total(weight * rows.loss) / (jnp.maximum(_total(rows.used), 1) * peers.count)
         return loss, (rows, statistics)

@@ -18,6 +18,7 @@ from jreplay._base import checks
 from jreplay.dqn._values import backup, wide_enough
 
 LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
+_SLOPE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,4 +152,37 @@ class Quantiles:
         return loss, loss
 
 
-Head: TypeAlias = Scalar | Categorical | Quantiles
+@dataclasses.dataclass(frozen=True)
+class Rescaled:
+    """A head that predicts `h(x) = sign(x) * (sqrt(|x| + 1) - 1) + x / 1000` of each return x.
+
+    This is the value rescaling of Pohlen et al. (2018), as R2D2 uses it.
+    """
+
+    head: Scalar | Quantiles
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.head._shape
+
+    def _mean(self, outcome: jax.Array) -> jax.Array:
+        return self.head._mean(_unscaled(outcome))
+
+    def _target(self, reward: jax.Array, discount: jax.Array, outcome: jax.Array) -> jax.Array:
+        target = self.head._target(reward, discount, _unscaled(outcome))
+        return target / (jnp.sqrt(jnp.abs(target) + 1) + 1) + _SLOPE * target
+
+    def _loss(self, outcome: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.head._loss(outcome, target)
+
+
+def _unscaled(value: jax.Array) -> jax.Array:
+    """The inverse of h. The usual formula subtracts near equals, and so loses digits."""
+    value = value.astype(wide_enough(value))
+    linear = 1 + 2 * _SLOPE
+    # This solves `slope * d**2 + linear * d = |value|` for `d = sqrt(|x| + 1) - 1`.
+    ratio = 2 / (linear + jnp.sqrt(linear**2 + 4 * _SLOPE * jnp.abs(value)))
+    return jnp.where(jnp.isinf(value), value, value * ratio * (jnp.abs(value) * ratio + 2))
+
+
+Head: TypeAlias = Scalar | Categorical | Quantiles | Rescaled

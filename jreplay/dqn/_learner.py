@@ -8,11 +8,12 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jreplay import Transitions
 from jreplay._base import checks
 from jreplay._base.meshes import on_one_mesh, split_by_compiler
 from jreplay._base.peers import mark_varying
 from jreplay._base.pytree import Node, PyTree, static
-from jreplay.dqn._heads import LOSSES, Categorical, Head, Quantiles, Scalar
+from jreplay.dqn._heads import LOSSES, Categorical, Head, Quantiles, Rescaled, Scalar
 from jreplay.dqn._model import Model
 from jreplay.dqn._networks import Blueprint, take_apart
 
@@ -47,9 +48,24 @@ class Learner(Node):
     _double: bool = static()
     _loss: str = static()
     _target_period: int = static()
-    # Saved learners must keep opening, so a new field is static and has a default.
+    # Saved learners must keep opening, so a new field is static and has a default, or else belongs
+    # to `ExtendedLearner`.
     _head: Head | None = static(default=None)
     _mixer: Blueprint | str | None = static(default=None)
+
+    @property
+    def _initial_carry(self) -> PyTree:
+        """None unless the network is recurrent."""
+        return None
+
+    @property
+    def _returns(self) -> Transitions:
+        """The `n` and `gamma` of a recurrent learner."""
+        raise NotImplementedError
+
+    @property
+    def _period(self) -> Any:
+        return self._target_period
 
     @property
     def _online(self) -> Model:
@@ -64,10 +80,34 @@ class Learner(Node):
 
     def __repr__(self) -> str:
         number = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
-        options = f"loss={self._loss!r}" if self._head is None else f"head={self._head}"
+        head = self._head.head if isinstance(self._head, Rescaled) else self._head
+        options = f"loss={self._loss!r}" if isinstance(head, Scalar | None) else f"head={head}"
+        options += ", rescale=True" * isinstance(self._head, Rescaled)
+        options += ", recurrent" * (self._initial_carry is not None)
         if self._mixer is not None:
             options += ", mixer='sum'" if self._mixer == "sum" else ", mixer=<module>"
         return f"Learner({number} parameters, double={self._double}, {options})"
+
+
+class ExtendedLearner(Learner):
+    """A learner with a carry or a traced period. Only those have arrays for them."""
+
+    _carry: PyTree
+    _n_step: Transitions | None
+    _traced_period: jax.Array | None
+
+    @property
+    def _initial_carry(self) -> PyTree:
+        return self._carry
+
+    @property
+    def _returns(self) -> Transitions:
+        assert self._n_step is not None
+        return self._n_step
+
+    @property
+    def _period(self) -> Any:
+        return self._target_period if self._traced_period is None else self._traced_period
 
 
 class Metrics(Node):
@@ -103,12 +143,16 @@ def init(
     double: bool = True,
     loss: str = "huber",
     tau: ArrayLike | None = None,
-    target_period: int | None = None,
+    target_period: ArrayLike | None = None,
     head: Categorical | Quantiles | None = None,
     mixer: Any = None,
     mixer_variables: Any = None,
     rngs: str | tuple[str, ...] | None = None,
     mutable: str | type | tuple[str | type, ...] | None = None,
+    carry: PyTree = None,
+    n: int = 1,
+    gamma: ArrayLike = 0.99,
+    rescale: bool = False,
 ) -> Learner:
     """Returns a learner for your network, whose arrays it copies.
 
@@ -121,7 +165,8 @@ def init(
         loss: `"huber"` with threshold 1, or `"squared"`, which is `error**2 / 2`.
         tau: Move the target network this fraction of the way at every update. May be traced.
             The default is 0.005.
-        target_period: In place of `tau`: copy the online network every so many updates.
+        target_period: In place of `tau`: copy the online network every so many updates. May be
+            traced.
         head: `Categorical` or `Quantiles`, to learn the distribution of returns. The network then
             gives `[B, actions, atoms]`, and the head brings its own loss.
         mixer: For a team with one reward. The network then gives `[B, agents, actions]`, and
@@ -135,6 +180,12 @@ def init(
             of Linen, or a subclass of `nnx.Variable`. The target network gets its own copy of
             those you name. By default batch statistics change, and both networks read the same.
             `()` keeps them as they are.
+        carry: For a recurrent network `(carry, obs) -> (carry, q)`: the initial state of one row,
+            without a batch axis. The learner then learns from `Sequences`.
+        n: With `carry`, the steps of each return, which stops at the end of its window.
+        gamma: With `carry`, the discount. May be traced. Otherwise the view has `n` and `gamma`.
+        rescale: Let the network predict about the square root of each return, as R2D2 does, so
+            that rewards need no clipping. `dqn.q_values` still gives the returns themselves.
 
     Examples:
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
@@ -150,6 +201,9 @@ def init(
         tau = 0.005 if target_period is None else 1.0
     loss = checks.one_of("loss", loss, *LOSSES)
     _check_head(head, loss, mixer)
+    own_head = _rescaled(head, loss) if checks.switch("rescale", rescale) else head
+    period = _check_period(target_period)
+    more = _more_arrays(carry, n, gamma, period)
     modules = {"network": (network, variables)}
     if mixer is not None and not isinstance(mixer, str):
         modules["mixer"] = mixer, mixer_variables
@@ -161,7 +215,7 @@ def init(
     # The target network has its own copy only of the statistics that the user has named.
     named = {name: x.statistics() for name, x in parts.items() if mutable and x.statistics()}
     params, others = Model(parts, head or Scalar(loss), mixer is not None, _widened(named)).pack()
-    learner = Learner(
+    learner = (ExtendedLearner if more else Learner)(
         params=params,
         target_params=_widened(params),
         opt_state=optimizer.init(params),
@@ -173,14 +227,50 @@ def init(
         _optimizer=optimizer,
         _double=checks.switch("double", double),
         _loss=loss,
-        _head=head,
+        _head=own_head,
         _mixer=parts["mixer"].blueprint if "mixer" in parts else mixer,
-        _target_period=1
-        if target_period is None
-        else checks.whole_number("target_period", target_period),
+        _target_period=period if isinstance(period, int) else 1,
+        **more,
     )
     # Donation needs leaves that share no memory.
     return on_one_mesh(mark_varying(jax.tree.map(jnp.copy, learner)))
+
+
+def _check_period(period: Any) -> Any:
+    if not checks.is_traced(period):
+        return 1 if period is None else checks.whole_number("target_period", period)
+    if period.shape or not jnp.issubdtype(period.dtype, jnp.integer):
+        raise TypeError(
+            f"target_period must be one integer, got {period.dtype}{list(period.shape)}. Round "
+            "it, as in jnp.round(period).astype(int)."
+        )
+    return jnp.maximum(period.astype(jnp.int32), 1)
+
+
+def _more_arrays(carry: PyTree, n: Any, gamma: Any, period: Any) -> dict[str, Any]:
+    """Returns the fields of an `ExtendedLearner`, if one is needed."""
+    returns = None
+    if carry is not None:
+        carry = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
+        returns = Transitions(n=checks.whole_number("n", n), gamma=gamma)._checked()
+    elif checks.is_traced(n) or checks.is_traced(gamma) or (n, gamma) != (1, 0.99):
+        raise ValueError(
+            "n and gamma are for a learner with a carry. Without one, give them to the buffer's "
+            "view, as in Transitions(n=3, gamma=0.99)."
+        )
+    traced = None if isinstance(period, int) else period
+    if carry is None and traced is None:
+        return {}
+    return {"_carry": carry, "_n_step": returns, "_traced_period": traced}
+
+
+def _rescaled(head: Categorical | Quantiles | None, loss: str) -> Rescaled:
+    if isinstance(head, Categorical):
+        raise ValueError(
+            "rescale does not apply to Categorical, whose atoms fix the scale of the returns. "
+            "Leave it out, or use Quantiles."
+        )
+    return Rescaled(head or Scalar(loss))
 
 
 def _widened(tree: PyTree) -> PyTree:
@@ -218,7 +308,9 @@ def check_learner(learner: Learner) -> None:
         )
 
 
-def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> jax.Array:
+def q_values(
+    learner: Learner, obs: PyTree, *, key: jax.Array | None = None, carry: PyTree = None
+) -> Any:
     """Returns the online network's values `[B, actions]` for observations `[B, ...]`.
 
     With a head, they are the means of the distributions. With a mixer, they are each agent's own,
@@ -230,6 +322,8 @@ def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> 
         key: Seeds dropout and noisy layers. Without it they are off. A layer that cannot be turned
             off needs it, except in NNX with the default `rngs`: there its noise is new after each
             update.
+        carry: For a recurrent learner, which then returns `(carry, q)`: the state of each row, or
+            of one for all. Where an episode starts, pass the initial state.
 
     Examples:
         >>> learner = dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3))
@@ -238,19 +332,32 @@ def q_values(learner: Learner, obs: PyTree, *, key: jax.Array | None = None) -> 
     """
     check_learner(learner)
     key = None if key is None else checks.random_key("key", key)
-    return _q_values(learner, obs, key)
+    if (carry is None) != (learner._initial_carry is None):
+        raise ValueError(
+            "carry must be given to both dqn.init and dqn.q_values, or to neither. A recurrent "
+            "learner needs the state that the last call returned, or at first the initial one."
+        )
+    carry, q = _q_values(learner, obs, key, carry)
+    return q if carry is None else (carry, q)
 
 
 @jax.jit
-def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+def _q_values(learner: Learner, obs: PyTree, key: jax.Array | None, carry: PyTree) -> Any:
     rows = jax.typeof(jax.tree.leaves(obs)[0]).sharding.spec
-    return split_by_compiler(_mean_output, PartitionSpec(*tuple(rows)[:1]))(learner, obs, key)
+    by_rows = split_by_compiler(_mean_output, PartitionSpec(*tuple(rows)[:1]))
+    return by_rows(learner, obs, key, carry)
 
 
-def _mean_output(learner: Learner, obs: PyTree, key: jax.Array | None) -> jax.Array:
+def _mean_output(
+    learner: Learner, obs: PyTree, key: jax.Array | None, carry: PyTree
+) -> tuple[PyTree, jax.Array]:
     model = learner._online
-    output, _ = model.output(obs, key, updates=learner.updates)
-    return model.head._mean(output)
+    if carry is None:
+        output, _ = model.output(obs, key, updates=learner.updates)
+    else:
+        carry = model.carries("carry", learner._initial_carry, carry, len(jax.tree.leaves(obs)[0]))
+        carry, output, _ = model.advance(carry, obs, key, updates=learner.updates)
+    return carry, model.head._mean(output)
 
 
 def network(learner: Learner) -> Any:

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jreplay._base.pytree import PyTree
@@ -11,6 +12,10 @@ from jreplay.dqn._networks import Blueprint, Network
 
 Statistics: TypeAlias = dict[str, list[jax.Array]]
 """The statistics of each part that has any."""
+
+
+def _shapes(tree: PyTree) -> str:
+    return str(jax.tree.map(lambda leaf: list(jnp.shape(leaf)), tree))
 
 
 class Model(NamedTuple):
@@ -60,11 +65,53 @@ class Model(NamedTuple):
         self, obs: PyTree, key: jax.Array | None, learns: bool = False, updates: ArrayLike = 0
     ) -> tuple[jax.Array, Statistics]:
         """Returns the network's output, `[B, actions]` with any axes of agents and atoms."""
-        output, statistics = self.parts["network"].apply((obs,), key, learns, updates)
+        return self._checked(*self.parts["network"].apply((obs,), key, learns, updates))
+
+    def advance(
+        self,
+        carry: PyTree,
+        obs: PyTree,
+        key: jax.Array | None,
+        learns: bool = False,
+        updates: ArrayLike = 0,
+    ) -> tuple[PyTree, jax.Array, Statistics]:
+        """`output`, for a recurrent network. The new carry comes first, in the old one's dtypes."""
+        result, statistics = self.parts["network"].apply((carry, obs), key, learns, updates)
+        if (
+            not isinstance(result, tuple)
+            or len(result) != 2
+            or _shapes(result[0]) != _shapes(carry)
+        ):
+            raise TypeError(
+                f"The network must return (carry, q), with a carry like the one that it got, "
+                f"{_shapes(carry)}. It returned {_shapes(result)}."
+            )
+        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), result[0], carry)
+        return carry, *self._checked(result[1], statistics)
+
+    @staticmethod
+    def carries(name: str, initial: PyTree, given: PyTree, rows: int) -> PyTree:
+        """Accepts the carry of so many rows, or of one for all. None stands for the initial one."""
+        batched = jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), initial)
+        if given is None:
+            return batched
+        if _shapes(given) not in (_shapes(batched), _shapes(initial)):
+            raise ValueError(
+                f"{name} must be like the carry given to dqn.init, {_shapes(initial)}, for each of "
+                f"{rows} rows. It is {_shapes(given)}."
+            )
+        return jax.tree.map(lambda x, like: jnp.full_like(like, x), given, batched)
+
+    @property
+    def has_statistics(self) -> bool:
+        return any(part.statistics() for part in self.parts.values())
+
+    def _checked(self, output: PyTree, statistics: list[jax.Array]) -> tuple[jax.Array, Statistics]:
         if not isinstance(output, jax.Array):
             raise TypeError(
                 f"The network must return one array [{', '.join(self.axes)}], got a "
-                f"{type(output).__name__}. Wrap it in a module that returns that array alone."
+                f"{type(output).__name__}. Wrap it in a module that returns that array alone, or "
+                "for a recurrent network, pass carry= to dqn.init."
             )
         if self.head._shape and output.shape[-1:] != self.head._shape:
             raise self.misshapen(output)

@@ -20,14 +20,23 @@ class Rows(NamedTuple):
     used: jax.Array
     has_wrong_action: jax.Array
     """The row is valid, but its action is out of range."""
+    weight: jax.Array
     loss: jax.Array
     priority: jax.Array
     q: jax.Array
     td_error: jax.Array
 
 
+class Passes(NamedTuple):
+    """The network's outputs for each row, if they are known already."""
+
+    learning: jax.Array
+    next_target: jax.Array
+    next_online: jax.Array
+
+
 def rows_of(
-    params: PyTree, learner: Learner, batch: Batch, key: jax.Array
+    params: PyTree, learner: Learner, batch: Batch, key: jax.Array, passes: Passes | None = None
 ) -> tuple[Rows, Statistics]:
     """The pass that learns, with these online parameters.
 
@@ -36,7 +45,7 @@ def rows_of(
     model, data = learner.replace(params=params)._online, batch.data
     target_key, online_key = jax.random.split(key)
     network_key, mixer_key = jax.random.split(online_key)
-    target, value, q_shape = _targets(learner, data, target_key)
+    target, value, q_shape = _targets(learner, data, target_key, passes)
     for name in ("weight", "valid"):
         if (shape := jnp.shape(getattr(batch, name))) != value.shape:
             raise ValueError(
@@ -49,10 +58,11 @@ def rows_of(
     # Nothing is read from the observation after a terminal step.
     used = valid & jnp.isfinite(value) & is_finite & (is_next_finite | (data.discount == 0))
 
-    has_statistics = any(part.statistics() for part in model.parts.values())
-    if has_statistics:
+    if has_statistics := model.has_statistics:
         obs = refilled(used, obs)
-    output, statistics = model.output(obs, network_key, learns=True)
+    output, statistics = (
+        (passes.learning, {}) if passes else model.output(obs, network_key, learns=True)
+    )
     outcome = outcome_of(output, data.action).astype(value.dtype)
     if model.is_team:
         # An agent with no legal action, such as a fallen one, adds nothing, here as in the target.
@@ -70,23 +80,26 @@ def rows_of(
     used &= jnp.isfinite(loss)
     outside = (data.action < 0) | (data.action.astype(jnp.int32) >= q_shape[-1])
     has_wrong_action = valid & outside.reshape(len(valid), -1).any(axis=1)
-    numbers = (only_rows(used, x) for x in (loss, priority, q, td_error))
+    numbers = (only_rows(used, x) for x in (batch.weight, loss, priority, q, td_error))
     return Rows(used, has_wrong_action, *numbers), statistics
 
 
 def _targets(
-    learner: Learner, data: Transition, key: jax.Array
+    learner: Learner, data: Transition, key: jax.Array, passes: Passes | None
 ) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
     """Returns what each row should predict, its expected return, and the shape of action values."""
     model, (target_key, online_key, mixer_key) = learner._target, jax.random.split(key, 3)
-    output, _ = model.output(data.next_obs, target_key)
+    output = passes.next_target if passes else model.output(data.next_obs, target_key)[0]
     if output.ndim != len(model.axes):
         raise model.misshapen(output)
     head = model.head
     q = head._mean(output)
     check_transition(data, q, team=model.is_team)
     if learner._double:
-        q = head._mean(learner._online.output(data.next_obs, online_key)[0])
+        online = learner._online
+        q = head._mean(
+            passes.next_online if passes else online.output(data.next_obs, online_key)[0]
+        )
     dtype = wide_enough(output)
     future = outcome_of(output, jnp.argmax(q, axis=-1)).astype(dtype)
     # The best action is illegal only if all are.

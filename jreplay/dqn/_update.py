@@ -23,6 +23,7 @@ from jreplay._core.buffer import check_buffer, config_of, static_view
 from jreplay._core.sharding import on_shards
 from jreplay.dqn._gradient import Gradient, gradient
 from jreplay.dqn._learner import Learner, Metrics, check_learner
+from jreplay.dqn._sequences import as_windows
 
 
 def update(
@@ -35,7 +36,7 @@ def update(
     n: ArrayLike | None = None,
     gamma: ArrayLike | None = None,
     min_size: ArrayLike | None = None,
-    transform: Callable[..., Transition] | None = None,
+    transform: Callable[..., Any] | None = None,
     transform_args: tuple[PyTree, ...] = (),
 ) -> tuple[Learner, Buffer, Metrics]:
     """Samples a batch, steps the optimizer and the target network, and writes priorities back.
@@ -47,15 +48,17 @@ def update(
 
     Args:
         learner: The learner.
-        buffer: A buffer with any sampler, whose batches are `Transition`s.
+        buffer: A buffer with any sampler, whose batches are `Transition`s or, if the learner has a
+            carry, `Sequence`s.
         key: A PRNG key.
         batch_size: Static.
         beta: As in `jreplay.sample`.
-        n: As in `jreplay.sample`: the steps of this update's returns, at most the view's.
+        n: As in `jreplay.sample`: the steps of this update's returns, at most the view's
+            or, with a carry, the learner's.
         gamma: As in `jreplay.sample`: this update's discount factor.
         min_size: Until the buffer has so many positions to draw, the learner and the buffer come
             back as they were. The default is `batch_size`.
-        transform: Turns `batch.data` into the `Transition` to learn from: to clip rewards,
+        transform: Turns `batch.data` into a like record to learn from: to clip rewards,
             normalize or relabel goals. It runs where `update` is called, so outside `jit` it runs
             at every call, and reads the present values of its object or closure.
         transform_args: Further arguments of `transform`, as pytrees of arrays.
@@ -76,8 +79,10 @@ def update(
     most = buffer.capacity - math.prod(buffer.streams) * (static_view(buffer)._slots_per_step - 1)
     batch_size = checks.whole_number("batch_size", batch_size)
     # Inside the compiled program these are traced, and their range could not be checked.
-    overrides = static_view(buffer)._check_overrides(n, gamma)
-    overrides["beta"] = None if beta is None else checks.real_number("beta", beta)
+    is_recurrent = learner._initial_carry is not None
+    returns = (learner._returns if is_recurrent else static_view(buffer))._check_overrides(n, gamma)
+    overrides = {"beta": None if beta is None else checks.real_number("beta", beta)}
+    overrides |= {} if is_recurrent else returns
     if min_size is None:
         min_size = batch_size
     if not checks.is_traced(min_size):
@@ -96,10 +101,11 @@ def update(
         raise ValueError("transform_args are the arguments of transform. Pass that too.")
     key = checks.random_key("key", key)
     if transform is None:
-        return _sample_and_update(learner, buffer, key, min_size, batch_size, overrides)
+        return _sample_and_update(learner, buffer, key, min_size, batch_size, overrides, returns)
     # The transform runs between two compiled halves. Inside one, it would keep its first values.
     batch = jreplay.sample(buffer, key, batch_size, **overrides)
-    data = _checked(transform(batch.data, *jax.tree.map(jnp.array, transform_args)))
+    data = transform(batch.data, *jax.tree.map(jnp.array, transform_args))
+    data = _checked(data, learner, buffer, returns)
     # JAX may read a NumPy array in place and later, by when its owner may have changed it.
     data = jax.block_until_ready(jax.tree.map(_as_argument, data))
     return _update(learner, buffer, key, min_size, batch.replace(data=data))
@@ -128,22 +134,32 @@ def _with_settings(batch: Batch) -> Batch:
     )
 
 
-def _checked(data: Any) -> Transition:
+def _checked(data: Any, learner: Learner, buffer: Buffer, returns: dict[str, Any]) -> Any:
+    if learner._initial_carry is not None:
+        return as_windows(data, getattr(static_view(buffer), "burn_in", 0), returns)
     if not isinstance(data, Transition):
         raise TypeError(
             f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
-            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition."
+            "view=jreplay.Transitions(), or pass a transform that returns a jreplay.Transition. "
+            "To learn from Sequences, pass carry= to dqn.init."
         )
     return data.replace(extras=None)
 
 
 @functools.partial(jax.jit, static_argnames="batch_size")
 def _sample_and_update(
-    learner: Learner, buffer: Buffer, key: jax.Array, min_size: Any, batch_size: int, overrides: Any
+    learner: Learner,
+    buffer: Buffer,
+    key: jax.Array,
+    min_size: Any,
+    batch_size: int,
+    overrides: Any,
+    returns: Any,
 ) -> tuple[Learner, Buffer, Metrics]:
     """Outside `jit`, one program is much cheaper to call than two."""
     batch = jreplay.sample(buffer, key, batch_size, **overrides)
-    return _update(learner, buffer, key, min_size, batch.replace(data=_checked(batch.data)))
+    data = _checked(batch.data, learner, buffer, returns)
+    return _update(learner, buffer, key, min_size, batch.replace(data=data))
 
 
 @functools.partial(jax.jit, inline=True)
@@ -162,14 +178,18 @@ def _update(
     return learner, jreplay.update(buffer, batch.id, errors, mask=ready), metrics
 
 
-def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.Array, Metrics]:
+def learn(
+    learner: Learner, batch: Batch, key: jax.Array, *, burn_in: int | None = None
+) -> tuple[Learner, jax.Array, Metrics]:
     """Does what `dqn.update` does, but on a batch that you drew, and writes no priorities.
 
     Args:
         learner: The learner.
-        batch: A `Batch` of `Transition`s, as from `sample_mixed` or `Memory.sample`. To transform
-            it, pass `batch.replace(data=...)`.
+        batch: A `Batch` of `Transition`s or, with a carry, of `Sequence`s, as from `sample_mixed`
+            or `Memory.sample`. To transform it, pass `batch.replace(data=...)`.
         key: A PRNG key, for dropout and noisy layers.
+        burn_in: With a carry, that of the view, which a batch does not show. `Memory.learn` passes
+            it for you.
 
     Returns:
         The new learner, the errors `[B]` to write back as priorities, and `Metrics`. The errors
@@ -187,19 +207,27 @@ def learn(learner: Learner, batch: Batch, key: jax.Array) -> tuple[Learner, jax.
     """
     check_learner(learner)
     checks.instance("batch", batch, Batch, "the whole Batch that sample returns")
-    if not isinstance(batch.data, Transition):
+    is_recurrent = learner._initial_carry is not None
+    if not is_recurrent and not isinstance(batch.data, Transition):
         raise TypeError(
             f"dqn.learn learns from Transitions, but batch.data is a {type(batch.data).__name__}. "
             "Give the buffer view=jreplay.Transitions(), or pass "
-            "batch.replace(data=jreplay.Transition(...))."
+            "batch.replace(data=jreplay.Transition(...)). To learn from Sequences, pass carry= to "
+            "dqn.init."
         )
     if np.ndim(batch.valid) > 1:
         raise ValueError(
             f"batch is a stack of batches with leading shape {np.shape(batch.valid)}, and "
             "dqn.learn takes one. Go through them with jax.lax.scan."
         )
+    if is_recurrent and burn_in is None and isinstance(batch.data, jreplay.Sequence):
+        raise TypeError(
+            "dqn.learn cannot tell from a batch which steps are its burn-in. Pass burn_in=, as "
+            "given to Sequences: 0 if there is none."
+        )
     # The ids may be of any kind, and the extras need not travel to the device.
-    batch = batch.replace(id=None, data=batch.data.replace(extras=None))
+    data = as_windows(batch.data, burn_in, {}) if is_recurrent else batch.data.replace(extras=None)
+    batch = batch.replace(id=None, data=data)
     return _learn(learner, batch, checks.random_key("key", key))
 
 
@@ -222,7 +250,7 @@ def _step(learner: Learner, found: Gradient, ready: jax.Array) -> tuple[Learner,
     """Steps the optimizer and the target network, if `ready` and the gradient is fit for it."""
     changes, opt_state = learner._optimizer.update(found.grads, learner.opt_state, learner.params)
     params = optax.apply_updates(learner.params, changes)
-    since_move = (learner._since_move + 1) % learner._target_period
+    since_move = (learner._since_move + 1) % learner._period
 
     def move(target: jax.Array, online: jax.Array) -> jax.Array:
         moved = online.astype(target.dtype)

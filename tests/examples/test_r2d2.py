@@ -26,22 +26,6 @@ def test_both_agents_train_and_are_compared(tmp_path):
 
 
 @needs_recent_nnx
-def test_a_replayed_window_gives_the_values_that_the_actor_saw(monkeypatch, exact_products):
-    """While the network stands still, stored state and burn-in must recover the actor's state."""
-    monkeypatch.setattr(r2d2.optax, "apply_updates", lambda network, changes: network)
-    train = jax.jit(lambda *args: r2d2.train.__wrapped__(*args))
-    (network, _, _), buffer, *_ = train(r2d2.start(jax.random.key(0)), np.ones(TURNS), True)
-    window = jax.device_get(jreplay.sample(buffer, jax.random.key(1), 256).data)
-    starts_in_padding = ~window.mask[0]
-    assert starts_in_padding.any() and not starts_in_padding.all()
-
-    replayed = np.asarray(jax.jit(r2d2.unroll)(network, window, True))[:-1]
-    act = jax.jit(lambda network, *inputs: jax.vmap(network)(*inputs)[1])
-    acted = np.asarray(act(network, window.extras, window.obs[:-1], ~window.first))[r2d2.BURN_IN :]
-    real = window.mask[r2d2.BURN_IN :]
-    np.testing.assert_allclose(replayed[real], acted[real], atol=1e-5)
-
-
-@needs_recent_nnx
 def test_training_copies_no_buffer():
-    jreplay.assert_in_place(r2d2.train, r2d2.start(jax.random.key(0)), np.ones(TURNS), True)
+    carry = jax.eval_shape(r2d2.start, jax.random.key(0), True)
+    jreplay.assert_in_place(r2d2.train, carry, np.ones(TURNS))
