@@ -28,7 +28,9 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         if "import nnx" in block[1]:
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
+            nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+            if "nnx.data" in block[1] and not hasattr(nnx, "data"):
+                pytest.skip("the rest of the page needs a newer Flax")
         try:
             exec(compile(lines_before + block[1], str(page), "exec"), names)
         except ModuleNotFoundError as error:

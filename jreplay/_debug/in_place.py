@@ -1,5 +1,6 @@
 """`assert_in_place`: finds accidental copies of a buffer in a compiled step."""
 
+import collections
 import inspect
 import math
 import warnings
@@ -57,7 +58,7 @@ class _Argument(NamedTuple):
     name: str
     kind: Any
     donated: bool
-    leaves: range
+    leaves: list[int]
     arrays: dict[int, _Array]
 
 
@@ -71,15 +72,17 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
 
     Args:
         jitted_function: The outermost `jax.jit` of your step, with its donation.
-        *args: Its arguments. Buffers may be nested in any pytree, stacked by `vmap` or sharded.
-            The result of `jax.eval_shape` serves as well as arrays, and takes no memory.
+        *args: Its arguments. Buffers may be nested in any pytree or NNX module, held in
+            `jax.Ref`s, stacked by `vmap` or sharded. The result of `jax.eval_shape` serves as well
+            as arrays, and takes no memory.
         **kwargs: Its keyword arguments.
 
     Raises:
         AssertionError: A buffer is written but not donated, donated but not returned, or copied
             inside. The message gives the bytes and the remedies.
         TypeError: The function is not jitted.
-        ValueError: No argument holds a buffer.
+        ValueError: No argument holds a buffer, or one in `nnx.data` cannot be told from other
+            arrays.
         NotImplementedError: The backend's compiled program cannot be read.
 
     Examples:
@@ -90,7 +93,7 @@ def assert_in_place(jitted_function: Callable[..., Any], /, *args: Any, **kwargs
         AssertionError: The buffer in `buffer` is not donated, so every call copies 16.0 kB. ...
     """
     lowered = _lower(jitted_function, args, kwargs)
-    buffers = list(_arguments(lowered.args_info, _names(jitted_function, args, kwargs)))
+    buffers = list(_arguments(lowered.args_info, dict(_named(jitted_function, args, kwargs))))
     if not buffers:
         raise ValueError(
             "No argument holds a jreplay.Buffer, so there is nothing to check. Pass the buffer as "
@@ -140,8 +143,10 @@ def _used(compiled: Any, args_info: PyTree) -> list[int]:
     return [number for number, sharding in enumerate(shardings) if sharding is not None]
 
 
-def _names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[str]:
-    """Yields a name such as "state['replay']" for each buffer, in the order of the leaves."""
+def _named(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, Buffer]]:
+    """Yields each buffer with a name such as "state['replay']", in the order of the leaves."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -151,7 +156,7 @@ def _names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
     for name, argument in [*zip(names, args, strict=False), *sorted(kwargs.items())]:
         for path, node in jax.tree.leaves_with_path(argument, _is_buffer):
             if _is_buffer(node):
-                yield name + jax.tree_util.keystr(path)
+                yield name + jax.tree_util.keystr(path), node
 
 
 def _is_buffer(node: Any) -> bool:
@@ -164,22 +169,53 @@ def _kind(buffer: Buffer) -> Any:
     return config.schema, config.streams
 
 
-def _arguments(args_info: PyTree, names: Iterator[str]) -> Iterator[_Argument]:
+def _arguments(args_info: PyTree, named: dict[str, Buffer]) -> Iterator[_Argument]:
+    leaves, found = jax.tree.leaves(args_info), list(_whole_buffers(args_info))
+    if len(found) < len(named):
+        found = list(_by_shape(leaves, named))
+    names = iter(named)
+    for buffer, numbers in found:
+        yield _Argument(
+            name=next(names, "the arguments"),
+            kind=_kind(buffer),
+            donated=all(leaves[n].donated for n in numbers.values()),
+            leaves=list(numbers.values()),
+            arrays={
+                numbers[n]: _Array(role, leaves[numbers[n]].shape, leaves[numbers[n]].dtype, size)
+                for n, role, size in long_arrays(buffer)
+            },
+        )
+
+
+def _whole_buffers(args_info: PyTree) -> Iterator[tuple[Buffer, dict[int, int]]]:
+    """Yields each buffer, and the number among the arguments' leaves for each of its own."""
     first = 0
     for node in jax.tree.leaves(args_info, _is_buffer):
-        leaves = jax.tree.leaves(node)
+        count = len(jax.tree.leaves(node))
         if _is_buffer(node):
-            yield _Argument(
-                name=next(names, "the arguments"),
-                kind=_kind(node),
-                donated=all(leaf.donated for leaf in leaves),
-                leaves=range(first, first + len(leaves)),
-                arrays={
-                    first + n: _Array(role, leaves[n].shape, leaves[n].dtype, elements)
-                    for n, role, elements in long_arrays(node)
-                },
+            yield node, {n: first + n for n in range(count)}
+        first += count
+
+
+def _by_shape(
+    leaves: list[Any], named: dict[str, Buffer]
+) -> Iterator[tuple[Buffer, dict[int, int]]]:
+    """`_whole_buffers` for the long arrays, once `nnx.jit` has taken the buffers apart."""
+    places = collections.defaultdict(list)
+    for number, leaf in enumerate(leaves):
+        places[leaf.shape, leaf.dtype].append(number)
+    own = collections.Counter((x.shape, x.dtype) for x in jax.tree.leaves(named))
+    taken = {kind: iter(numbers) for kind, numbers in places.items()}
+    for name, buffer in named.items():
+        kinds = [(x.shape, x.dtype) for x in jax.tree.leaves(buffer)]
+        long = {n for n, _, _ in long_arrays(buffer)}
+        if any(len(places[kinds[n]]) != own[kinds[n]] for n in long):
+            raise ValueError(
+                f"nnx.jit takes the buffer in `{name}` apart, and its arrays cannot be told from "
+                "other arguments of the same shape. Hold it in an nnx.Variable."
             )
-        first += len(leaves)
+        alike = {kinds[n] for n in long}
+        yield buffer, {n: next(taken[kind]) for n, kind in enumerate(kinds) if kind in alike}
 
 
 def _fault(buffer: _Argument, flow: Flow, surplus: int) -> str | None:
@@ -193,7 +229,7 @@ def _fault(buffer: _Argument, flow: Flow, surplus: int) -> str | None:
     subject = f"The buffer in `{buffer.name}`"
     if not buffer.donated and (copied or surplus > 0):
         return f"{subject} is not donated, so every call copies {size}. {_DONATE}"
-    if buffer.donated and surplus < 0 and not flow.returned & set(buffer.arrays):
+    if buffer.donated and surplus < 0 and not (flow.returned | flow.reused) & set(buffer.arrays):
         return f"{subject} ({size}) is donated but not returned. {_RETURN}"
     if not copied:
         return None

@@ -386,3 +386,50 @@ def test_it_takes_the_jit_of_nnx():
     jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
     with pytest.raises(AssertionError, match="not donated"):
         jreplay.assert_in_place(nnx.jit(step), *args)
+
+
+def agent_with(**buffers):
+    if not hasattr(nnx, "data") or not hasattr(nnx.jit(lambda: None), "lower"):
+        pytest.skip("This Flax has no nnx.data")
+    agent = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    for name, buffer in buffers.items():
+        setattr(agent, name, nnx.data(buffer))
+    return agent
+
+
+def test_it_finds_the_buffers_that_modules_hold_as_data():
+    def make():
+        return jreplay.init(jnp.zeros(2), 1000, sampler=jreplay.Prioritized())
+
+    def step(one, other):
+        one.z, one.a, other.a = (jreplay.add(x, jnp.ones(2)) for x in (one.z, one.a, other.a))
+
+    def rewrite(one, other):
+        one.z = jax.tree.map(lambda x: 2 * x, one.z)
+
+    args = agent_with(z=make(), a=make()), agent_with(a=make())
+    jreplay.assert_in_place(nnx.jit(step, donate_argnums=(0, 1)), *args)
+    with pytest.raises(AssertionError, match=r"^The buffer in `other.a` is not donated[^`]*$"):
+        jreplay.assert_in_place(nnx.jit(step, donate_argnums=0), *args)
+    with pytest.raises(AssertionError, match=r"^The buffer in `one.z` is donated, but[^`]*$"):
+        jreplay.assert_in_place(nnx.jit(rewrite, donate_argnums=(0, 1)), *args)
+
+
+def test_a_buffer_in_data_is_not_mistaken_for_an_array_of_its_shape():
+    buffer = jreplay.init(jnp.zeros(2), 1000)
+    twin = jnp.zeros_like(max(jax.tree.leaves(buffer), key=jnp.size))
+    with pytest.raises(ValueError, match=r"`agent.replay` apart.*nnx\.Variable"):
+        jreplay.assert_in_place(nnx.jit(lambda x, agent: x), twin, agent_with(replay=buffer))
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="This JAX has no Refs")
+def test_a_buffer_in_refs_needs_no_donation_but_may_still_be_copied():
+    def step(change, refs):
+        new = change(jax.tree.map(lambda ref: ref[...], refs))
+        jax.tree.map(lambda ref, x: jax.ref.set(ref, ..., x), refs, new)
+
+    check = functools.partial(jreplay.assert_in_place, jax.jit(step, static_argnums=0))
+    refs = jax.tree.map(jax.new_ref, jreplay.init(jnp.zeros(2), 1000))
+    check(lambda buffer: jreplay.add(buffer, jnp.ones(2)), refs)
+    with pytest.raises(AssertionError, match="copied inside the function"):
+        check(lambda buffer: jax.tree.map(lambda x: 2 * x, buffer), refs)
