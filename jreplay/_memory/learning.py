@@ -54,9 +54,9 @@ def compiled(step: LearnStep) -> Any:
 @functools.lru_cache(maxsize=16)
 def with_burn_in(step: Any, burn_in: int) -> LearnStep:
     """Tells a step that asks for it what a batch of `Sequences` does not show."""
-    asked = inspect.signature(step).parameters.get("burn_in")
-    is_open = asked is not None and asked.default in (None, asked.empty)
-    return functools.partial(step, burn_in=burn_in) if is_open else step
+    asks = "burn_in" in inspect.signature(step, follow_wrapped=False).parameters
+    is_bound = isinstance(step, functools.partial) and "burn_in" in step.keywords
+    return functools.partial(step, burn_in=burn_in) if asks and not is_bound else step
 
 
 def detached_state(state: PyTree) -> PyTree:

@@ -51,7 +51,8 @@ class NStepView(EpisodeView):
             if (number := checks.whole_number("n", n)) > self.n:
                 raise ValueError(
                     f"n must be at most the view's n={self.n}, got {n}: a step waits only for so "
-                    "many more. Give the view the largest n that you will use."
+                    "many more. Give the view the largest n that you will use, or give it to "
+                    "dqn.init if the learner has a carry."
                 )
             overrides["n"] = np.int32(number)
         return overrides

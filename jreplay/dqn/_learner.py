@@ -166,7 +166,8 @@ def init(
         tau: Move the target network this fraction of the way at every update. May be traced.
             The default is 0.005.
         target_period: In place of `tau`: copy the online network every so many updates. May be
-            traced.
+            traced, and then counts as at least 1. It is then saved with the arrays, so make the
+            target for restoring it under `jit` or `jax.eval_shape` too.
         head: `Categorical` or `Quantiles`, to learn the distribution of returns. The network then
             gives `[B, actions, atoms]`, and the head brings its own loss.
         mixer: For a team with one reward. The network then gives `[B, agents, actions]`, and
@@ -185,7 +186,8 @@ def init(
         n: With `carry`, the steps of each return, which stops at the end of its window.
         gamma: With `carry`, the discount. May be traced. Otherwise the view has `n` and `gamma`.
         rescale: Let the network predict about the square root of each return, as R2D2 does, so
-            that rewards need no clipping. `dqn.q_values` still gives the returns themselves.
+            that rewards need no clipping. `dqn.q_values` still gives the returns themselves, but
+            a mixer combines the agents' values before they are scaled back.
 
     Examples:
         >>> dqn.init(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), optax.adam(1e-3), target_period=500)
@@ -355,9 +357,25 @@ def _mean_output(
     if carry is None:
         output, _ = model.output(obs, key, updates=learner.updates)
     else:
-        carry = model.carries("carry", learner._initial_carry, carry, len(jax.tree.leaves(obs)[0]))
-        carry, output, _ = model.advance(carry, obs, key, updates=learner.updates)
+        rows, initial = len(jax.tree.leaves(obs)[0]), learner._initial_carry
+        each = model.carries("carry", initial, carry, rows)
+        is_shared = jax.tree.map(jnp.shape, carry) != jax.tree.map(jnp.shape, each)
+        carry, output, _ = model.advance(each, obs, key, updates=learner.updates)
+        if is_shared:
+            _check_batched(model, each, obs, key, rows)
     return carry, model.head._mean(output)
+
+
+def _check_batched(model: Model, carry: PyTree, obs: PyTree, key: Any, rows: int) -> None:
+    """A cell would broadcast one observation against a carry for each of its features."""
+    carry, obs = jax.tree.map(lambda x: x[:1] if x.shape[:1] == (rows,) else x, (carry, obs))
+    try:
+        jax.eval_shape(lambda: model.advance(carry, obs, key)[1])
+    except Exception as error:
+        raise ValueError(
+            "obs must lead with a batch axis, but the network fails on its first row. For one "
+            "observation, pass obs[None]."
+        ) from error
 
 
 def network(learner: Learner) -> Any:

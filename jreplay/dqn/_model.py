@@ -14,6 +14,15 @@ Statistics: TypeAlias = dict[str, list[jax.Array]]
 """The statistics of each part that has any."""
 
 
+def _in_dtype_of(old: jax.Array, new: jax.Array) -> jax.Array:
+    if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
+        raise TypeError(
+            f"The network returns a carry of {new.dtype}, which {old.dtype} cannot hold. Give "
+            "dqn.init a carry of floats."
+        )
+    return new.astype(old.dtype)
+
+
 def _shapes(tree: PyTree) -> str:
     return str(jax.tree.map(lambda leaf: list(jnp.shape(leaf)), tree))
 
@@ -84,10 +93,14 @@ class Model(NamedTuple):
         ):
             raise TypeError(
                 f"The network must return (carry, q), with a carry like the one that it got, "
-                f"{_shapes(carry)}. It returned {_shapes(result)}."
+                f"{_shapes(carry)}. It returned {_shapes(result)}. A list is no tuple here."
             )
-        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), result[0], carry)
-        return carry, *self._checked(result[1], statistics)
+        output, own = self._checked(result[1], statistics)
+        if output.ndim != len(self.axes):
+            error = self.misshapen(output)
+            error.add_note("The carry given to dqn.init must be that of one row: no batch axis.")
+            raise error
+        return jax.tree.map(_in_dtype_of, carry, result[0]), output, own
 
     @staticmethod
     def carries(name: str, initial: PyTree, given: PyTree, rows: int) -> PyTree:

@@ -34,14 +34,14 @@ class Windows(Node):
     burn_in: int = static()
 
 
-def as_windows(data: Any, burn_in: Any, overrides: dict[str, Any]) -> Windows:
+def as_windows(data: Any, initial: PyTree, burn_in: Any, overrides: dict[str, Any]) -> Windows:
     """Accepts what a view or a transform gave."""
     if not isinstance(data, Sequence):
         raise TypeError(
             f"A learner with a carry learns from Sequences, got a {type(data).__name__}. Give the "
             "buffer view=jreplay.Sequences(...), and let any transform return a jreplay.Sequence."
         )
-    stored = data.extras.get("carry") if isinstance(data.extras, Mapping) else None
+    stored = _stored_carry(data.extras, initial)
     steps, shape = data.replace(extras=None), jnp.shape(data.mask)
     # Only the axis of time has one more observation than steps.
     leads = {jnp.shape(leaf)[:2] for leaf in jax.tree.leaves(data.obs)}
@@ -56,6 +56,27 @@ def as_windows(data: Any, burn_in: Any, overrides: dict[str, Any]) -> Windows:
     carry = jax.tree.map(lambda x: x[:, 0], stored)
     overrides = jax.tree.map(lambda x: jnp.broadcast_to(x, len(steps.mask)), overrides)
     return Windows(steps=steps, carry=carry, overrides=overrides, burn_in=burn_in)
+
+
+def _stored_carry(extras: PyTree, initial: PyTree) -> PyTree:
+    """Returns the field `carry`. Without one, refuses what may be the state under another name."""
+    if isinstance(extras, Mapping) and "carry" in extras:
+        return extras["carry"]
+    if hasattr(extras, "carry"):
+        return extras.carry
+    leaves, structure = jax.tree.leaves(initial), jax.tree.structure(initial)
+
+    def is_like_carry(node: PyTree) -> bool:
+        shapes = [jnp.shape(x)[2:] for x in jax.tree.leaves(node)]
+        return (jax.tree.structure(node), shapes) == (structure, [x.shape for x in leaves])
+
+    for path, node in jax.tree.leaves_with_path(extras, is_like_carry):
+        if leaves and is_like_carry(node):
+            raise ValueError(
+                f"extras{jax.tree_util.keystr(path)} has the shape of the network's state. If it "
+                "is that, store it as extras['carry']. If not, let extras['carry'] be None."
+            )
+    return None
 
 
 class _Inputs(NamedTuple):
@@ -150,8 +171,10 @@ def _screened(
     """Flags the windows that are finite, and zeroes what is not. It would reach all later steps."""
     q_shape, atoms = model.head._mean(output[0]).shape, model.head._shape
     is_finite, obs = jax.vmap(lambda obs: screened(obs, q_shape, atoms))(obs)
-    has_finite_carry, carry = screened(carry, q_shape, atoms)
-    return is_finite.all(axis=0) & has_finite_carry, carry, obs
+    is_finite = is_finite.all(axis=0)
+    for leaf in jax.tree.leaves(carry):
+        is_finite &= jnp.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
+    return is_finite, _where(is_finite, carry, jax.tree.map(jnp.zeros_like, carry)), obs
 
 
 def _unroll(

@@ -136,7 +136,8 @@ def _with_settings(batch: Batch) -> Batch:
 
 def _checked(data: Any, learner: Learner, buffer: Buffer, returns: dict[str, Any]) -> Any:
     if learner._initial_carry is not None:
-        return as_windows(data, getattr(static_view(buffer), "burn_in", 0), returns)
+        burn_in = getattr(static_view(buffer), "burn_in", 0)
+        return as_windows(data, learner._initial_carry, burn_in, returns)
     if not isinstance(data, Transition):
         raise TypeError(
             f"dqn.update learns from Transitions, got a {type(data).__name__}. Give the buffer "
@@ -226,7 +227,10 @@ def learn(
             "given to Sequences: 0 if there is none."
         )
     # The ids may be of any kind, and the extras need not travel to the device.
-    data = as_windows(batch.data, burn_in, {}) if is_recurrent else batch.data.replace(extras=None)
+    if is_recurrent:
+        data = as_windows(batch.data, learner._initial_carry, burn_in, {})
+    else:
+        data = batch.data.replace(extras=None)
     batch = batch.replace(id=None, data=data)
     return _learn(learner, batch, checks.random_key("key", key))
 

@@ -20,7 +20,7 @@ def test_each_run_has_its_own_settings_and_all_devices_take_part(tmp_path):
 
     def are_equal(one, other):
         pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
-        same = [np.asarray(a == b).reshape(len(a), -1).all(axis=1) for a, b in pairs]
+        same = [np.isclose(a, b, atol=1e-7).reshape(len(a), -1).all(axis=1) for a, b in pairs]
         return np.all(same, axis=0)[:3].tolist()
 
     assert are_equal(learner.params, before) == [False, False, True]

@@ -1,5 +1,6 @@
 """The learner with a carry, against a Python loop, RLax and the learner without one."""
 
+import collections
 import functools
 import pickle
 
@@ -322,3 +323,47 @@ def test_slips_are_named(rng):
 class Swapped(linen.Module):
     def __call__(self, carry, obs):
         return obs["state"], carry
+
+
+def test_a_stored_state_is_found_or_refused_but_never_ignored(rng):
+    learner = recurrent(Leaky(), *rng.normal(size=(2, STATES, ACTIONS)))
+    batch = all_rows(filled(random_steps(rng, stores_carry=True), Sequences(5)))
+    state = batch.data.extras["carry"]
+
+    def errors(extras):
+        data = batch.data.replace(extras=extras)
+        return dqn.learn(learner, batch.replace(data=data), KEY, burn_in=0)[1]
+
+    assert_close(errors(collections.namedtuple("Extras", "carry")(state)), errors({"carry": state}))
+    assert_close(errors({"logits": state, "carry": None}), errors(None))
+    assert not np.allclose(errors({"carry": state}), errors(None))
+    with pytest.raises(ValueError, match=r"extras\['policy'\]\['hidden'\] has the shape"):
+        errors({"policy": {"hidden": state}})
+    spoilt = errors({"carry": state.at[3, 0, 1].set(-np.inf)})
+    assert_close(spoilt, errors({"carry": state}).at[3].set(0))
+
+
+def test_a_carry_that_would_lose_the_state_or_invent_rows_is_refused():
+    variables, state = {"params": {"table": np.ones((STATES, ACTIONS), "f")}}, np.ones(STATES, "f")
+
+    def act(carry, state):
+        learner = dqn.init(Leaky(), DESCENT, variables=variables, carry=carry)
+        return dqn.q_values(learner, {"state": state}, carry=carry)
+
+    with pytest.raises(TypeError, match="a carry of floats"):
+        act(np.zeros(ACTIONS, np.int32), state[None])
+    with pytest.raises(ValueError, match=r"pass obs\[None\]"):
+        act(INITIAL, state)
+    with pytest.raises(ValueError, match="no batch axis"):
+        act(INITIAL[None], state[None])
+
+
+def test_memory_gives_its_burn_in_to_a_step_that_takes_one_and_has_none_bound(rng):
+    def step(state, batch, key, burn_in=0):
+        return state, None, burn_in
+
+    memory = jreplay.Memory(96, streams=STREAMS, view=Sequences(5, burn_in=2))
+    memory.extend(random_steps(rng))
+    wrapped = functools.wraps(step)(lambda *args: step(*args, 3))
+    steps = step, functools.partial(step, burn_in=1), wrapped
+    assert [int(memory.learn(step, (), 4)[1]) for step in steps] == [2, 1, 3]
