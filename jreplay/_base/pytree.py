@@ -190,7 +190,8 @@ class Setting(Node):
             return "<deleted>"
         if isinstance(value, jax.Array) and not value.is_fully_addressable:
             return "<on several hosts>"
-        if isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, np.floating):
+        is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+        if is_array and jnp.issubdtype(value.dtype, np.floating):
             return np.array2string(
                 np.asarray(value), separator=", ", threshold=6, formatter={"all": "{:g}".format}
             )

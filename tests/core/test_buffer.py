@@ -61,6 +61,6 @@ def test_the_replace_of_uniform_is_both_its_argument_and_the_method():
     [("view", jreplay.View), ("sampler", jreplay.Sampler), ("when_full", jreplay.WhenFull)],
 )
 def test_a_type_for_annotations_is_refused_as_a_setting(argument, kind):
-    for value in (kind, kind()):
+    for value in [kind] if kind is jreplay.Sampler else [kind, kind()]:  # That one is abstract.
         with pytest.raises(TypeError, match=f"{argument} must be .*(Items|Uniform|Overwrite)"):
             jreplay.init(0, 10, **{argument: value})

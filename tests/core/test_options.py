@@ -96,7 +96,7 @@ def test_a_memory_anneals_n_and_gamma_in_one_program():
         ({"view": Sequences(2, pad="reset")}, "Set stack too"),
         ({"view": Hindsight(2, future_discount=1.5)}, "future_discount must be from 0 to 1"),
         ({"sampler": Recent(0)}, "half_life must be above 0"),
-        ({"sampler": Recent(5), "when_full": RESERVOIR}, "Reservoir keeps no order"),
+        ({"sampler": Recent(5), "when_full": RESERVOIR}, "Reservoir buffer keeps no order"),
         ({"sampler": Prioritized(initial="max")}, "initial must be one of"),
     ],
 )
@@ -108,9 +108,9 @@ def test_bad_settings_are_refused(options, message):
 
 
 def test_a_reservoir_cannot_change_to_recent():
-    with pytest.raises(ValueError, match="Reservoir keeps no order"):
+    with pytest.raises(ValueError, match="Reservoir buffer keeps no order"):
         jreplay.with_sampler(jreplay.init(0, 4, when_full=RESERVOIR), Recent(5))
-    with pytest.raises(ValueError, match="Reservoir keeps no order"):
+    with pytest.raises(ValueError, match="Reservoir buffer keeps no order"):
         Memory(4, when_full=RESERVOIR).set_sampler(Recent(5))
 
 
@@ -120,7 +120,7 @@ def test_a_reservoir_cannot_change_to_recent():
         (Transitions(n=2), {"n": 3}, "at most the view's n=2"),
         (Transitions(n=2), {"n": 0}, "n must be a whole number from 1"),
         (Transitions(n=2), {"gamma": 2}, "gamma must be from 0 to 1"),
-        (Hindsight(2), {"n": 1}, "this buffer's view is Hindsight"),
+        (Hindsight(2), {"n": 2}, "at most the view's n=1"),
         (Sequences(2), {"gamma": 0.5}, "this buffer's view is Sequences"),
     ],
 )
