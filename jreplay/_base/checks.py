@@ -83,6 +83,16 @@ def setting(name: str, value: Any, base: type, choices: str) -> None:
     instance(name, value, base, choices)
 
 
+def traced_integer(name: str, value: jax.Array) -> jax.Array:
+    """Accepts one traced integer, whose range cannot be checked."""
+    if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must be one integer, got {value.dtype}{list(value.shape)}. Round a schedule's "
+            f"value, as in jnp.round({name}).astype(int)."
+        )
+    return value
+
+
 def switch(name: str, value: Any) -> bool:
     """Accepts a static bool."""
     if not isinstance(value, bool | np.bool_):

@@ -100,12 +100,7 @@ def _check_size(name: str, size: Any, total: Any) -> Any:
         return checks.whole_number(name, size, least=0)
     if total is None:
         raise TypeError(f"{name} is traced. Pass the sum of the sizes as total=, a Python number.")
-    if size.shape or not jnp.issubdtype(size.dtype, jnp.integer):
-        raise TypeError(
-            f"{name} must be one integer, got {size.dtype}{list(size.shape)}. Round a schedule's "
-            "value, as in jnp.round(size).astype(int)."
-        )
-    return size
+    return checks.traced_integer(name, size)
 
 
 def check_alike(configs: list[Config], views: list[View]) -> None:

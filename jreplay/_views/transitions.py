@@ -41,12 +41,7 @@ class NStepView(EpisodeView):
     def _check_overrides(self, n: Any, gamma: Any) -> dict[str, Any]:
         overrides = {} if gamma is None else {"gamma": check_discount("gamma", gamma)}
         if checks.is_traced(n):
-            if n.shape != () or not jnp.issubdtype(n.dtype, jnp.integer):
-                raise TypeError(
-                    f"n must be one integer, got {n.dtype}{list(n.shape)}. Round a schedule's "
-                    "value, as in jnp.round(n).astype(int)."
-                )
-            overrides["n"] = n
+            overrides["n"] = checks.traced_integer("n", n)
         elif n is not None:
             if (number := checks.whole_number("n", n)) > self.n:
                 raise ValueError(

@@ -241,12 +241,7 @@ def init(
 def _check_period(period: Any) -> Any:
     if not checks.is_traced(period):
         return 1 if period is None else checks.whole_number("target_period", period)
-    if period.shape or not jnp.issubdtype(period.dtype, jnp.integer):
-        raise TypeError(
-            f"target_period must be one integer, got {period.dtype}{list(period.shape)}. Round "
-            "it, as in jnp.round(period).astype(int)."
-        )
-    return jnp.maximum(period.astype(jnp.int32), 1)
+    return jnp.maximum(checks.traced_integer("target_period", period).astype(jnp.int32), 1)
 
 
 def _more_arrays(carry: PyTree, n: Any, gamma: Any, period: Any) -> dict[str, Any]:
