@@ -27,13 +27,13 @@ from jreplay._core.sharding import SHARD, on_shards
 from jreplay._samplers.base import Sampler
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
-from jreplay._stores.keep_best import KeepBest
+from jreplay._stores.keep_best import BY_ERROR, BY_SCORE
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
 from jreplay._views.items import Items
 
 LABEL = "jreplay_array"
-UNORDERED = Reservoir.__name__, KeepBest.__name__
+UNORDERED = Reservoir.__name__, BY_SCORE, BY_ERROR
 INDEX = "the sampler's index"
 _COUNTERS_PER_STREAM = 4
 """An array with no more entries than this for each stream does not grow with the capacity."""
@@ -222,7 +222,7 @@ def check_view(view: Any) -> View:
 
 def check_when_full(when_full: Any) -> WhenFull:
     """Accepts an eviction rule."""
-    rules = "Overwrite(), Reservoir(key), KeepBest() or Reject()"
+    rules = "Overwrite(), Reservoir(key), KeepBest(by=...) or Reject()"
     checks.setting("when_full", when_full, WhenFull, rules)
     return when_full._checked()
 
@@ -273,7 +273,7 @@ def init(
         Schema.of(view._fields(fields_of(example), when_full)),
         shape,
         check_capacity(capacity, shape, view),
-        type(when_full).__name__,
+        when_full._name,
         *check_sharding(sharding, shape),
         layout_on(sharding) if layout is None else check_layout(layout),
     )

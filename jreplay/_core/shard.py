@@ -110,9 +110,8 @@ class Shard(Saved):
         return self.sampler._uses_priorities or self.store.rule.uses_priorities
 
     def _as_priorities(self, given: jax.Array, shape: Shape) -> jax.Array:
-        """Errors count by their size. The scores that a rule evicts by keep their signs."""
         priority = lax.stop_gradient(given).astype(jnp.float32).reshape(shape)
-        return priority if self.store.rule.uses_priorities else jnp.abs(priority)
+        return priority if self.store.rule.has_scores else jnp.abs(priority)
 
     def counted(self, **amounts: jax.Array | int) -> Self:
         """Adds to the counters, which stop at their largest value."""
@@ -218,7 +217,7 @@ class Shard(Saved):
         shard = self.replace(max_priority=largest)
         shard = shard.counted(nonfinite_priorities=count(admitted & ~finite))
         if self.store.rule.uses_priorities:
-            return shard, jnp.where(finite, priority, NO_SCORE)
+            return shard, jnp.where(finite, priority, NO_SCORE if self.store.rule.has_scores else 0)
         return shard, jnp.where(finite, priority, default[:, None] if initial is None else initial)
 
     def breaks(self, leaves: list[Any], mask: Any, schema: Schema, steps: int) -> jax.Array:

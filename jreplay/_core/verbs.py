@@ -209,14 +209,14 @@ def update(
 ) -> Buffer:
     """Returns the buffer with new priorities for drawn rows.
 
-    An error counts by its absolute value, and `Uniform` and `Recent` ignore it. `KeepBest` takes
-    scores instead. Among repeats of an id, the highest priority wins. An id whose item has left
-    since is ignored, and so is a NaN or infinite priority; `stats` counts both.
+    An error counts by its absolute value, and `Uniform` and `Recent` ignore it. Among repeats of an
+    id, the highest priority wins. An id whose item has left since is ignored, and so is a NaN or
+    infinite priority; `stats` counts both.
 
     Args:
         buffer: The buffer.
         id: `batch.id`, or any rows of it, in any order and under any leading axes.
-        priority: Raw TD errors, one for each row of `id`: `[B]`.
+        priority: `[B]`, one for each row of `id`: raw TD errors, or the scores of `KeepBest`.
         mask: `[B]`, or one flag for all rows. Where it is false, nothing changes or is counted.
 
     Examples:

@@ -523,7 +523,8 @@ class Memory:
                 batch = own.draw(request)
                 self._drew(request)
         # Other threads may add meanwhile, and Ctrl-C may stop the step.
-        state, errors, aux, risk = compiled(step)(detached_state(state), batch, request.key)
+        run = compiled(step, self._options.rule)
+        state, errors, aux, risk = run(detached_state(state), batch, request.key)
         if errors is not None:
             self.update(batch.id, errors if risk is None else jax.block_until_ready(errors))
         return state, aux

@@ -87,7 +87,7 @@ class Sampler(Setting, abc.ABC):
             state: What `init` or the last call returned.
             position: `int32[K]`. Some may repeat, or lie past the end, so write to them with `set`.
             entries: One row for each position, without `age`. Give no chance to those that are not
-                `valid`. Under `KeepBest`, a priority may be negative.
+                `valid`. Only the scores of `KeepBest` may be negative.
         """
 
     @abc.abstractmethod

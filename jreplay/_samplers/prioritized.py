@@ -12,7 +12,6 @@ from jreplay._base.pytree import Node, static
 from jreplay._base.records import Entries
 from jreplay._kernels import LARGEST, Layout, SegmentTree, mass_of, set_leaves
 from jreplay._samplers.weighted import WeightedSampler
-from jreplay._stores.eviction import NO_SCORE
 from jreplay._stores.ring import Ring
 
 
@@ -30,8 +29,8 @@ class MassesAndMaxima(Masses):
 
 
 def _size(priority: jax.Array) -> jax.Array:
-    """What a draw goes by. `KeepBest` stores signs, and its items without a score count as 0."""
-    return jnp.where(priority > NO_SCORE, jnp.abs(priority), 0)
+    """Only the scores of `KeepBest` can be negative, and a worse one must not be drawn more."""
+    return jnp.maximum(priority, 0)
 
 
 class Prioritized(WeightedSampler):

@@ -30,7 +30,7 @@ def _transposed(index: jax.Array, rows: int, columns: int) -> jax.Array:
 class Ranked(WeightedSampler):
     """Draws position i in proportion to `rank[i] ** -alpha` (Schaul et al., 2016).
 
-    Rank 1 has the largest `|p|` or, under `KeepBest`, the highest score. Ranks are exact at every
+    Rank 1 has the largest `|p|`, or the highest of `KeepBest`'s scores. Ranks are exact at every
     step. Ties rank by slot within the stream, and then by stream. Outliers and the scale of the
     errors do not matter, but a cycle costs several times as much as with `Prioritized`.
 

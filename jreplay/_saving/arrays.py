@@ -13,14 +13,15 @@ from jreplay._core.config import Config
 from jreplay._core.shard import Shard
 from jreplay._kernels import iota
 from jreplay._stores.eviction import Overwrite, Reject, WhenFull
-from jreplay._stores.keep_best import KeepBest
+from jreplay._stores.keep_best import BY_ERROR, BY_SCORE, KeepBest
 from jreplay._stores.reservoir import Reservoir
 from jreplay._stores.saved import Arrays
 
 WHEN_FULL: dict[str, Callable[[], WhenFull]] = {
     "Overwrite": Overwrite,
     "Reject": Reject,
-    "KeepBest": KeepBest,
+    BY_SCORE: lambda: KeepBest(by="score"),
+    BY_ERROR: lambda: KeepBest(by="error"),
     "Reservoir": lambda: Reservoir(key=jax.random.key(0)),  # The saved seeds replace its own.
 }
 

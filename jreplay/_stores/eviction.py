@@ -22,6 +22,11 @@ class Rule(Saved):
     uses_priorities: ClassVar[bool] = False
     """Whether `admit` gets the priorities `[T, streams]` of the new items."""
 
+    @property
+    def has_scores(self) -> bool:
+        """Whether the priorities keep their signs. Otherwise they are absolute errors."""
+        return False
+
     def admit(
         self, ring: Ring, mask: jax.Array, priority: jax.Array | None
     ) -> tuple[Self, Ring, WriteResult]:
@@ -119,6 +124,11 @@ class WhenFull(Setting):
         >>> isinstance(jreplay.Reject(), jreplay.WhenFull)
         True
     """
+
+    @property
+    def _name(self) -> str:
+        """What a buffer's config and its checkpoints call the rule."""
+        return type(self).__name__
 
     def _checked(self) -> Self:
         return self

@@ -6,38 +6,63 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jreplay._base import checks
 from jreplay._base.peers import mark_varying
+from jreplay._base.pytree import static
 from jreplay._kernels import NOWHERE, Tournament, count, iota
 from jreplay._stores.eviction import NO_SCORE, Rule, UnorderedRule, WhenFull
 from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import elsewhere, per_slot
+
+BY_SCORE, BY_ERROR = "KeepBest", "KeepBest(by='error')"
+"""The names of the two kinds in checkpoints."""
 
 
 class KeepBest(WhenFull):
     """Each stream keeps its items of highest priority. Needs the `Items` view.
 
     In a full stream, a new item replaces the lowest if its own priority is higher. Otherwise
-    `stats` counts it as rejected. Here a priority is a score, such as a return, and its sign
-    counts: -10 beats -200, also in the ranks of `Ranked`. So pass a TD error as `abs(error)`.
-    A new item with no score gets the usual default, which is the highest, and one whose score is
-    NaN or infinite gets the lowest float.
+    `stats` counts it as rejected. `update` changes an item's priority, under every sampler. A new
+    item gets the highest if it has none, and the lowest if its own is NaN or infinite.
 
-    `update` changes an item's score, under every sampler. `dqn.update` and `Memory.learn` make it
-    the absolute error. To learn and leave the scores alone, use `sample` and `dqn.learn`.
+    Args:
+        by: What your priorities are, which you must say. With `"error"`, they count by their
+            absolute values, as everywhere else. With `"score"`, such as a return or a regret,
+            -10 beats -200, also in the ranks of `Ranked`, and `Prioritized` counts a negative one
+            as 0. A learner's errors never replace scores.
 
     Examples:
-        >>> buffer = jreplay.init(0, 2, when_full=jreplay.KeepBest())
-        >>> buffer = jreplay.extend(buffer, jnp.arange(4), priority=jnp.array([5.0, -2, -9, 0]))
-        >>> print(jreplay.contents(buffer), jreplay.stats(buffer).rejected)
-        [0 3] 1
+        >>> priority = jnp.array([5.0, -2, -9, 0])
+        >>> for by in ("score", "error"):
+        ...     buffer = jreplay.init(0, 2, when_full=jreplay.KeepBest(by=by))
+        ...     print(jreplay.contents(jreplay.extend(buffer, jnp.arange(4), priority=priority)))
+        [0 3]
+        [0 2]
     """
 
+    by: str | None = static(default=None)
+
     _has_look_alike: ClassVar[bool] = True
+
+    @property
+    def _name(self) -> str:
+        return BY_SCORE if self.by == "score" else BY_ERROR
+
+    def _checked(self) -> Self:
+        if self.by is None:
+            raise ValueError(
+                "KeepBest cannot tell whether a priority of -9 is better or worse than 1. Write "
+                'KeepBest(by="score") to keep the highest, as for returns, or KeepBest(by="error") '
+                "to keep the largest in absolute value, as for TD errors."
+            )
+        checks.one_of("by", self.by, "score", "error")
+        return self
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
         return KeepBestRule(
             writes=jnp.zeros(len(stream) * slots, jnp.uint32),
             standing=Tournament.of(jnp.full((len(stream), slots), NO_SCORE, jnp.float32)),
+            by=self.by,
         )
 
 
@@ -46,8 +71,13 @@ class KeepBestRule(UnorderedRule):
 
     writes: jax.Array = per_slot("writes")
     standing: Tournament = elsewhere()
+    by: str | None = static()
 
     uses_priorities: ClassVar[bool] = True
+
+    @property
+    def has_scores(self) -> bool:
+        return self.by == "score"
 
     def admit(
         self, ring: Ring, mask: jax.Array, priority: jax.Array | None

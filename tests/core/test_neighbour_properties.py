@@ -140,13 +140,18 @@ def test_random_programs_scanned_under_vmap(rng, layout, view, sampler, slots):
 
 
 @pytest.mark.parametrize(
-    ("layout", "sampler", "slots"),
-    [("cpu", Ranked(), 37), pytest.param("gpu", jreplay.Uniform(), 5, marks=pytest.mark.long)],
+    ("layout", "sampler", "slots", "by"),
+    [
+        ("cpu", Ranked(), 37, "score"),
+        pytest.param("cpu", Ranked(), 11, "error", marks=pytest.mark.long),
+        pytest.param("cpu", jreplay.Prioritized(), 11, "score", marks=pytest.mark.long),
+        pytest.param("gpu", jreplay.Uniform(), 5, "error", marks=pytest.mark.long),
+    ],
     indirect=["layout"],
-    ids=["ranked", "uniform"],
+    ids=["ranked", "ranked errors", "prioritized", "uniform"],
 )
-def test_random_programs_that_keep_the_best(rng, layout, sampler, slots):
-    check_under_vmap(Scenario(rng, Items(), sampler, 3 * slots, (3,), keep_best=True))
+def test_random_programs_that_keep_the_best(rng, layout, sampler, slots, by):
+    check_under_vmap(Scenario(rng, Items(), sampler, 3 * slots, (3,), keep_best=by))
 
 
 @pytest.mark.long
@@ -160,9 +165,9 @@ def test_random_shapes(rng, view):
 @pytest.mark.parametrize(
     ("view", "keep_best"),
     [
-        (Sequences(2, stride=2, full=True), False),
-        pytest.param(Transitions(n=2), False, marks=pytest.mark.long),
-        pytest.param(Items(), True, marks=pytest.mark.long),
+        (Sequences(2, stride=2, full=True), None),
+        pytest.param(Transitions(n=2), None, marks=pytest.mark.long),
+        pytest.param(Items(), "score", marks=pytest.mark.long),
     ],
     ids=["full", "transitions", "best"],
 )

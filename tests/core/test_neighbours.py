@@ -88,7 +88,11 @@ def test_a_removed_item_is_not_in_a_memory_on_disk(tmp_path):
 @pytest.mark.parametrize(
     ("options", "call", "message"),
     [
-        ({"when_full": KeepBest()}, lambda x, id: x.newest(), "KeepBest buffer keeps no order"),
+        (
+            {"when_full": KeepBest(by="score")},
+            lambda x, id: x.newest(),
+            "KeepBest buffer keeps no order",
+        ),
         ({"when_full": Reservoir(KEY)}, lambda x, id: x.shift(id, 1), "keeps no order"),
         ({"when_full": Reservoir(KEY)}, lambda x, id: x.remove(id), "Reservoir's law"),
         ({"view": Windows(2)}, lambda x, id: x.remove(id), "do not follow each other"),

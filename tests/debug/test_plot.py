@@ -30,7 +30,7 @@ def test_the_panels_show_the_fill_the_priorities_and_the_law(tmp_path):
 
 
 def test_negative_scores_are_shown_and_those_that_were_not_finite_are_counted():
-    buffer = jreplay.init(0, 4, when_full=jreplay.KeepBest())
+    buffer = jreplay.init(0, 4, when_full=jreplay.KeepBest(by="score"))
     buffer = jreplay.extend(buffer, np.arange(4), priority=np.array([-3, 0, 2, np.nan]))
     spread = jreplay.plot(buffer).axes[1]
     assert sum(bar.get_height() for bar in spread.patches) == 3 and spread.get_xlim()[0] > -4

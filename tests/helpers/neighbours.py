@@ -12,7 +12,7 @@ KINDS = {
     "chunks": {"view": jreplay.Chunks(16, history=2)},
     "full": {"view": jreplay.Sequences(4, burn_in=1, stride=2, full=True)},
     "goals": {"view": jreplay.Hindsight(1000, n=3, future_discount=0.99, beyond="last")},
-    "best": {"when_full": jreplay.KeepBest()},
+    "best": {"when_full": jreplay.KeepBest(by="score")},
 }
 
 

@@ -31,11 +31,11 @@ class Place:
 
     @property
     def size(self):
-        return 0.0 if self.priority == NO_SCORE else abs(self.priority)
+        return max(self.priority, 0.0)
 
 
 class Reference:
-    def __init__(self, capacity, streams, view, sampler, reject=False, keep_best=False):
+    def __init__(self, capacity, streams, view, sampler, reject=False, keep_best=None):
         self.slots = math.ceil(capacity / streams)
         self.view, self.sampler, self.reject = view, sampler, reject
         self.keep_best, self.full = keep_best, getattr(view, "full", False)
@@ -60,7 +60,7 @@ class Reference:
         return self.keep_best or not isinstance(self.sampler, jreplay.Uniform | jreplay.Recent)
 
     def _priority(self, given):
-        return given if self.keep_best else abs(given)
+        return given if self.keep_best == "score" else abs(given)
 
     def default_priority(self):
         if getattr(self.sampler, "initial", None) != "max_stored":
@@ -76,7 +76,7 @@ class Reference:
             if not mask[s]:
                 continue
             given = priorities[s] if priorities is not None and self.weighted else default
-            fallback = NO_SCORE if self.keep_best else default
+            fallback = {"score": NO_SCORE, "error": 0.0, None: default}[self.keep_best]
             priority = self._priority(given) if math.isfinite(given) else fallback
             if self.keep_best and len(self.places[s]) == self.slots:
                 place = self._replace_lowest(s, steps[s], priority)

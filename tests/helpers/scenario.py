@@ -35,12 +35,12 @@ class Scenario:
     """Each call of `steps` picks one as the chance that a step terminates."""
     jumps = (0.0, 0.0, 0.1, 0.5)
 
-    def __init__(self, seed, view, sampler, capacity, streams, reject=False, keep_best=False):
+    def __init__(self, seed, view, sampler, capacity, streams, reject=False, keep_best=None):
         self.rng = np.random.default_rng(seed)
         self.view, self.sampler, self.capacity, self.streams = view, sampler, capacity, streams
         self.reject, self.uid, self.newest = reject, 0, np.ones(streams, np.float32)
         self.keep_best = keep_best
-        self.when_full = jreplay.KeepBest() if keep_best else jreplay.Overwrite()
+        self.when_full = jreplay.KeepBest(by=keep_best) if keep_best else jreplay.Overwrite()
         self.when_full = jreplay.Reject() if reject else self.when_full
 
     def buffer(self, sharding=None):

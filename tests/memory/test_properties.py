@@ -238,7 +238,7 @@ def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
         ("cpu", "hindsight", "distinct", {}),
         ("cpu", "windows", "max_stored", {}),
         ("cpu", "full", "own", {}),
-        ("cpu", "items", "prioritized", {"keep_best": True}),
+        ("cpu", "items", "prioritized", {"keep_best": "error"}),
         ("gpu", "windows", "recent", {"grows": True}),
     ],
     indirect=["layout"],
