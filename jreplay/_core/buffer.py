@@ -25,6 +25,7 @@ from jreplay._core.config import (
 from jreplay._core.shard import COUNTERS, Shard
 from jreplay._core.sharding import SHARD, on_shards
 from jreplay._samplers.base import Sampler
+from jreplay._samplers.prioritized import Prioritized
 from jreplay._samplers.uniform import Uniform
 from jreplay._stores.eviction import Overwrite, WhenFull
 from jreplay._stores.keep_best import BY_ERROR, BY_SCORE
@@ -201,6 +202,11 @@ def check_sampler(sampler: Any, when_full: str) -> Sampler:
     checks.setting("sampler", sampler, Sampler, choices)
     if sampler._uses_ages:
         check_ordered("Recent", when_full)
+    if when_full == BY_SCORE and isinstance(sampler, Prioritized):
+        raise ValueError(
+            "Prioritized draws in proportion to a priority, but a score may be negative. Use "
+            'Ranked(), or KeepBest(by="error") if yours never are.'
+        )
     return sampler._checked()
 
 

@@ -12,6 +12,7 @@ from jreplay._base.peers import Peers
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
 from jreplay._kernels import Layout, ceil_div
+from jreplay._stores.keep_best import BY_SCORE
 from jreplay._views.base import View
 
 
@@ -31,6 +32,11 @@ class Config:
     @property
     def capacity(self) -> int:
         return math.prod(self.streams) * self.slots
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether the priorities are the user's scores, and no learner's errors."""
+        return self.when_full == BY_SCORE
 
     @property
     def local_streams(self) -> int:

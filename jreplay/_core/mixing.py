@@ -15,6 +15,7 @@ from jreplay._core import verbs
 from jreplay._core.buffer import Buffer, check_buffer
 from jreplay._core.config import Config
 from jreplay._core.interleaving import interleaved, shared_out
+from jreplay._stores.keep_best import BY_SCORE
 from jreplay._views.base import View
 
 _NEVER_GIVEN = np.array([2**31 - 1, 0, 0], np.uint32)
@@ -152,7 +153,8 @@ def update_mixed(
     Args:
         buffers: Those that `sample_mixed` drew from, in the same order.
         id: `batch.id` from `sample_mixed`, or some rows of it, as in `update`.
-        priority: As in `update`.
+        priority: As in `update`. They are errors, and leave the scores of `KeepBest` alone, unless
+            all the buffers hold scores.
         mask: As in `update`.
 
     Examples:
@@ -164,7 +166,17 @@ def update_mixed(
         3.0 5.0
     """
     own = split_ids(id, len(check_several("buffers", buffers)))
-    return tuple(verbs.update(x, own[i], priority, mask=mask) for i, x in enumerate(buffers))
+    takes = which_take([check_buffer(buffer).when_full for buffer in buffers])
+    return tuple(
+        verbs.update(x, own[i], priority, mask=mask) if takes[i] else x
+        for i, x in enumerate(buffers)
+    )
+
+
+def which_take(when_full: Sequence[str]) -> list[bool]:
+    """Flags the buffers that a mixed update is for. Errors must not replace scores."""
+    are_scores = set(when_full) == {BY_SCORE}
+    return [are_scores or rule != BY_SCORE for rule in when_full]
 
 
 def split_ids(id: Any, buffers: int) -> list[Any]:

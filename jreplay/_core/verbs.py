@@ -49,7 +49,7 @@ def add(
         mask: `[*streams]`. Where it is false, the stream did not step and nothing changes.
         priority: `[*streams]`, raw TD errors. The default, which also replaces NaN and infinity, is
             the largest of 1 and all priorities accepted since `init` or `clear`, unless
-            `Prioritized` has another `initial`.
+            `Prioritized` has another `initial`. `KeepBest(by="score")` needs scores here.
 
     Examples:
         >>> buffer = jreplay.init(0.0, 100, streams=3)
@@ -99,6 +99,8 @@ def check_write(
     config: Config, items: PyTree, mask: Any, priority: Any, *, timed: bool, read: Read = as_array
 ) -> tuple[list[Any], Any, Any]:
     """Returns the arguments of `write`, or raises."""
+    if priority is None and config.has_scores:
+        raise ValueError('KeepBest(by="score") needs the score of each new item. Pass priority=.')
     lead = LeadingAxes(config.streams, timed)
     mask = check_mask(mask, lead, read)
     leaves = config.schema.check(items, lead, mask, read=read)

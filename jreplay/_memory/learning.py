@@ -17,7 +17,6 @@ from jreplay._core.buffer import Buffer, config_of
 from jreplay._memory.calls import MayFailError
 from jreplay._memory.drawing import draw
 from jreplay._memory.keys import typed
-from jreplay._stores.keep_best import BY_SCORE
 
 LearnStep = Callable[[PyTree, Batch, jax.Array], tuple[PyTree, Any, PyTree]]
 
@@ -26,7 +25,7 @@ _OF_THE_STEP = np.array([0, 0xFFFF0000], np.uint32)
 
 
 @functools.lru_cache(maxsize=16)
-def compiled(step: LearnStep, when_full: str) -> Any:
+def compiled(step: LearnStep, has_scores: bool) -> Any:
     """Returns `step`, but taking the words of the draw's key, and with a fourth result.
 
     That is None, or `()` if the step calls back into Python and so could fail while it runs.
@@ -46,11 +45,10 @@ def compiled(step: LearnStep, when_full: str) -> Any:
         new_state, errors, aux = returned
         if errors is not None:
             _, errors, _ = verbs.check_update(batch.id, errors, None)
-            if when_full == BY_SCORE:
+            if has_scores:
                 raise ValueError(
                     'step returned errors, which would replace the scores of KeepBest(by="score"). '
-                    "Return None in their place, as in `lambda *args: (step(*args)[0], None, None)`"
-                    ", and write new scores with update."
+                    "Define a step that returns None in their place. To change scores, call update."
                 )
         traced = jax.make_jaxpr(jitted)(*args) if is_traced(key) else None  # Not if jit is off.
         may_fail = traced is not None and (traced.effects or "callback" in str(traced))
@@ -84,7 +82,7 @@ def learn(
 ) -> tuple[Buffer, tuple[PyTree, PyTree]]:
     """Draws, steps the state, and writes the errors back."""
     batch = draw(buffer, key, beta, overrides, shape)
-    state, errors, aux, risk = compiled(step, config_of(buffer).when_full)(state, batch, key)
+    state, errors, aux, risk = compiled(step, config_of(buffer).has_scores)(state, batch, key)
     if risk is not None:
         raise MayFailError
     return buffer if errors is None else verbs.update(buffer, batch.id, errors), (state, aux)

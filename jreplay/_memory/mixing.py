@@ -71,10 +71,11 @@ def update(memories: Sequence[Source], id: Any, priority: Any, mask: Any) -> Non
     """`Memory.update_mixed`."""
     with _all_alone(memories):
         ids = mixing.split_ids(to_host(verbs.check_id(id, is_mixed=True)), len(memories))
+        takes = mixing.which_take([memory._options.rule for memory in memories])
         updates = [
             (memory._existing("update_mixed"), own)
-            for memory, own in zip(memories, ids, strict=True)
-            if memory._state or own.any()
+            for memory, own, is_taken in zip(memories, ids, takes, strict=True)
+            if is_taken and (memory._state or own.any())
         ]
         for state, own in updates:
             state.update(own, priority, mask)

@@ -487,7 +487,8 @@ class Memory:
             step: `step(state, batch, key)` returns the new state, the errors `[B]` or None, and
                 anything else, as `dqn.learn` does. It is compiled as by `jax.jit`. So define it
                 once, outside your loop, and put all that changes into `state`. Under `Sequences`,
-                a step with an argument `burn_in` gets the view's.
+                a step with an argument `burn_in` gets the view's. Under `KeepBest(by="score")`,
+                the errors must be None.
             state: Any pytree of arrays. It is not donated.
             batch_size: As in `sample`.
             beta: As in `sample`.
@@ -523,7 +524,7 @@ class Memory:
                 batch = own.draw(request)
                 self._drew(request)
         # Other threads may add meanwhile, and Ctrl-C may stop the step.
-        run = compiled(step, self._options.rule)
+        run = compiled(step, own.config.has_scores)
         state, errors, aux, risk = run(detached_state(state), batch, request.key)
         if errors is not None:
             self.update(batch.id, errors if risk is None else jax.block_until_ready(errors))

@@ -68,10 +68,13 @@ class Intake:
     def __init__(self, config: Config) -> None:
         self._structure, fields = config.schema.structure, config.schema.fields
         self._usual = [(np.ndarray, x.dtype, config.streams + x.shape) for x in fields]
+        self._needs_score = config.has_scores
 
     def exact(self, item: PyTree) -> Write | None:
         if type(item) is Write:  # A recorder has made it for this memory.
             return item
+        if self._needs_score:
+            return None
         try:
             leaves = self._structure.flatten_up_to(item)
             if [(type(x), x.dtype, x.shape) for x in leaves] != self._usual:

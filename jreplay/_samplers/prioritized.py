@@ -28,11 +28,6 @@ class MassesAndMaxima(Masses):
     negated: SegmentTree
 
 
-def _size(priority: jax.Array) -> jax.Array:
-    """Only the scores of `KeepBest` can be negative, and a worse one must not be drawn more."""
-    return jnp.maximum(priority, 0)
-
-
 class Prioritized(WeightedSampler):
     """Draws position i in proportion to `(|p[i]| + eps) ** alpha` (Schaul et al., 2016).
 
@@ -78,7 +73,6 @@ class Prioritized(WeightedSampler):
 
     def refresh(self, state: Masses, position: jax.Array, entries: Entries) -> Masses:
         def leaves(state: Masses, _: jax.Array, raw: jax.Array, valid: jax.Array) -> Masses:
-            raw = _size(raw)
             base = raw + self.eps
             drawn = valid & (base > 0)
             mass = mass_of(base, self.alpha, state.sums.size)
@@ -106,7 +100,7 @@ class Prioritized(WeightedSampler):
         if self._is_user_written():
             return super()._masses(state, ring, priority)
         assert priority is not None
-        base = _size(priority) + self.eps
+        base = priority + self.eps
         return jnp.where(base > 0, mass_of(base, self.alpha, state.sums.size), 0)
 
     def _rarest(self, state: Masses) -> jax.Array:

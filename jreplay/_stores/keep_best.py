@@ -14,22 +14,19 @@ from jreplay._stores.eviction import NO_SCORE, Rule, UnorderedRule, WhenFull
 from jreplay._stores.ring import Ring, WriteResult
 from jreplay._stores.saved import elsewhere, per_slot
 
-BY_SCORE, BY_ERROR = "KeepBest", "KeepBest(by='error')"
-"""The names of the two kinds in checkpoints."""
-
 
 class KeepBest(WhenFull):
     """Each stream keeps its items of highest priority. Needs the `Items` view.
 
     In a full stream, a new item replaces the lowest if its own priority is higher. Otherwise
     `stats` counts it as rejected. `update` changes an item's priority, under every sampler. A new
-    item gets the highest if it has none, and the lowest if its own is NaN or infinite.
+    item whose priority is NaN or infinite stands lowest.
 
     Args:
         by: What your priorities are, which you must say. With `"error"`, they count by their
             absolute values, as everywhere else. With `"score"`, such as a return or a regret,
-            -10 beats -200, also in the ranks of `Ranked`, and `Prioritized` counts a negative one
-            as 0. A learner's errors never replace scores.
+            -10 beats -200, also in the ranks of `Ranked`. Every new item then needs its score, and
+            `Prioritized` is refused. `update` writes new scores; `dqn.update` leaves them alone.
 
     Examples:
         >>> priority = jnp.array([5.0, -2, -9, 0])
@@ -46,7 +43,7 @@ class KeepBest(WhenFull):
 
     @property
     def _name(self) -> str:
-        return BY_SCORE if self.by == "score" else BY_ERROR
+        return repr(self)
 
     def _checked(self) -> Self:
         if self.by is None:
@@ -62,8 +59,11 @@ class KeepBest(WhenFull):
         return KeepBestRule(
             writes=jnp.zeros(len(stream) * slots, jnp.uint32),
             standing=Tournament.of(jnp.full((len(stream), slots), NO_SCORE, jnp.float32)),
-            by=self.by,
+            is_by_score=self.by == "score",
         )
+
+
+BY_SCORE, BY_ERROR = KeepBest(by="score")._name, KeepBest(by="error")._name
 
 
 class KeepBestRule(UnorderedRule):
@@ -71,13 +71,13 @@ class KeepBestRule(UnorderedRule):
 
     writes: jax.Array = per_slot("writes")
     standing: Tournament = elsewhere()
-    by: str | None = static()
+    is_by_score: bool = static()
 
     uses_priorities: ClassVar[bool] = True
 
     @property
     def has_scores(self) -> bool:
-        return self.by == "score"
+        return self.is_by_score
 
     def admit(
         self, ring: Ring, mask: jax.Array, priority: jax.Array | None

@@ -21,7 +21,6 @@ from jreplay._base.peers import Peers, mark_varying
 from jreplay._base.pytree import PyTree
 from jreplay._core.buffer import check_buffer, config_of, static_view
 from jreplay._core.sharding import on_shards
-from jreplay._stores.keep_best import BY_SCORE
 from jreplay.dqn._gradient import Gradient, gradient
 from jreplay.dqn._learner import Learner, Metrics, check_learner
 from jreplay.dqn._sequences import as_windows
@@ -176,7 +175,7 @@ def _update(
     found, errors = gradients(learner.replace(opt_state=None), _with_settings(batch), key)
     ready = jreplay.size(buffer) >= min_size
     learner, metrics = _step(learner, found, ready)
-    if config.when_full == BY_SCORE:
+    if config.has_scores:  # They are the user's, and errors must not replace them.
         return learner, buffer, metrics
     # A `cond` around the write would copy the buffer under `vmap`.
     return learner, jreplay.update(buffer, batch.id, errors, mask=ready), metrics

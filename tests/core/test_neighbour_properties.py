@@ -24,7 +24,7 @@ def play_round(scenario, buffer, x):
     view, key = scenario.view, jax.random.key(x["seed"])
     items = as_item(x["steps"], view)
     buffer = jreplay.extend(buffer, items, mask=x["masks"], priority=x["priorities"])
-    buffer = jreplay.add(buffer, as_item(x["step"], view), mask=x["mask"])
+    buffer = jreplay.add(buffer, as_item(x["step"], view), mask=x["mask"], priority=x["score"])
     buffer = jreplay.truncate(buffer, mask=x["cut"])
     seen = {"batch": (batch := jreplay.sample(buffer, key, BATCH))}
     buffer = jreplay.update(buffer, batch.id, x["errors"])
@@ -54,6 +54,7 @@ def random_round(scenario, burst=7):
         "priorities": scenario.priorities(burst, *scenario.streams),
         "mask": (mask := scenario.mask()),
         "step": scenario.steps(mask=mask),
+        "score": scenario.priorities(*scenario.streams) if scenario.keep_best == "score" else None,
         "cut": scenario.mask(rates=(0.0, 0.0, 0.0, 0.5)),
         "errors": scenario.priorities(BATCH),
         "by": (rng.integers(-4, 5, BATCH) * rng.choice([1, 1, 13, 2**28], BATCH)).astype(np.int32),
@@ -67,7 +68,7 @@ def check_rounds(scenario, rounds, seen, buffer, shards=1):
     for turn, x in enumerate(rounds):
         now = jax.tree.map(lambda leaf, turn=turn: leaf[turn], seen)
         extend_to(reference, x["steps"], x["masks"], x["priorities"])
-        add_to(reference, x["step"], x["mask"])
+        add_to(reference, x["step"], x["mask"], x["score"])
         reference.truncate(np.ravel(x["cut"]))
         uids = uids_of(now["batch"].data, scenario.view).tolist()
         if shards == 1:
@@ -144,7 +145,7 @@ def test_random_programs_scanned_under_vmap(rng, layout, view, sampler, slots):
     [
         ("cpu", Ranked(), 37, "score"),
         pytest.param("cpu", Ranked(), 11, "error", marks=pytest.mark.long),
-        pytest.param("cpu", jreplay.Prioritized(), 11, "score", marks=pytest.mark.long),
+        pytest.param("cpu", jreplay.Prioritized(), 11, "error", marks=pytest.mark.long),
         pytest.param("gpu", jreplay.Uniform(), 5, "error", marks=pytest.mark.long),
     ],
     indirect=["layout"],

@@ -29,10 +29,6 @@ class Place:
     priority: float = 1.0
     serial: int = 0
 
-    @property
-    def size(self):
-        return max(self.priority, 0.0)
-
 
 class Reference:
     def __init__(self, capacity, streams, view, sampler, reject=False, keep_best=None):
@@ -65,7 +61,7 @@ class Reference:
     def default_priority(self):
         if getattr(self.sampler, "initial", None) != "max_stored":
             return self.max_priority
-        stored = (self.places[s][i].size for s, i in self.drawable().values())
+        stored = (self.places[s][i].priority for s, i in self.drawable().values())
         return max((priority for priority in stored if priority + self.sampler.eps), default=1.0)
 
     # Writing
@@ -437,7 +433,7 @@ class Reference:
         sampler, drawable = self.sampler, drawable or self.drawable()
         places = {uid: (s, self.places[s][i]) for uid, (s, i) in drawable.items()}
         if isinstance(sampler, jreplay.Prioritized):
-            bases = {uid: x.size + sampler.eps for uid, (_, x) in places.items()}
+            bases = {uid: x.priority + sampler.eps for uid, (_, x) in places.items()}
             mass = {uid: base**sampler.alpha if base else 0.0 for uid, base in bases.items()}
         elif isinstance(sampler, jreplay.Ranked):
             keys = {uid: (-place.priority, place.slot, s) for uid, (s, place) in places.items()}

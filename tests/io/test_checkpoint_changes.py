@@ -61,7 +61,7 @@ def change_at_random(rng, scenario, memory):
         ("gpu", jreplay.Items(), {"reject": True}, False),
         pytest.param("cpu", jreplay.Sequences(2), {}, True, marks=pytest.mark.long),
         pytest.param("cpu", jreplay.Windows(2, stride=2), {}, False, marks=pytest.mark.long),
-        pytest.param("cpu", jreplay.Items(), {"keep_best": "score"}, True, marks=pytest.mark.long),
+        pytest.param("cpu", jreplay.Items(), {"keep_best": "error"}, True, marks=pytest.mark.long),
     ],
     indirect=["layout"],
     ids=["transitions", "queue", "compressed", "windows", "best"],

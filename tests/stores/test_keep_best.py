@@ -1,5 +1,6 @@
 """`KeepBest`, against sorting."""
 
+import functools
 import pickle
 
 import jax
@@ -104,16 +105,46 @@ def test_a_score_that_is_not_finite_evicts_nothing():
     assert jreplay.contents(buffer).tolist() == [0, 1] and jreplay.stats(buffer).rejected == 2
 
 
-def test_prioritized_counts_a_negative_score_as_zero():
-    buffer = jreplay.init(0, 3, when_full=SCORES, sampler=jreplay.Prioritized(alpha=1.0, eps=1.0))
-    buffer = jreplay.extend(buffer, np.arange(3), priority=np.array([-9.0, -1.0, 3.0]))
-    assert_follows(draws(buffer, 100, 20).data, np.array([1, 1, 4]) / 6)
+def test_prioritized_refuses_scores():
+    options = {"when_full": SCORES, "sampler": jreplay.Prioritized()}
+    for call in (
+        lambda: jreplay.init(0, 3, **options),
+        lambda: Memory(3, **options),
+        lambda: jreplay.with_sampler(jreplay.init(0, 3, when_full=SCORES), options["sampler"]),
+    ):
+        with pytest.raises(ValueError, match="a score may be negative"):
+            call()
 
 
-def test_prioritized_does_not_favour_a_score_that_was_not_finite():
-    buffer = jreplay.init(0, 2, when_full=SCORES, sampler=jreplay.Prioritized(eps=0.0))
-    buffer = jreplay.extend(buffer, np.arange(2), priority=np.array([np.nan, 1.0]))
+def test_prioritized_does_not_favour_an_error_that_was_not_finite():
+    buffer = jreplay.init(0, 2, when_full=ERRORS, sampler=jreplay.Prioritized(eps=0.0))
+    buffer = jreplay.extend(buffer, np.arange(2), priority=np.array([np.nan, -1.0]))
     assert (draws(buffer, 10, 10).data == 1).all()
+
+
+def test_an_item_without_its_score_is_refused():
+    buffer, memory = jreplay.init(0, 9, when_full=SCORES), Memory(9, when_full=SCORES)
+    with memory.writer() as writer:
+        for add in (functools.partial(jreplay.add, buffer), memory.add, writer.add):
+            add(1, priority=-1.0)
+            with pytest.raises(ValueError, match="needs the score"):
+                add(np.array(2, np.int32))
+    assert memory.contents().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("other", "found"), [(ERRORS, [-7, 3]), (SCORES, [-3, -3])])
+def test_a_mixed_update_writes_scores_only_if_all_buffers_hold_them(other, found):
+    memories = [Memory(1, when_full=rule) for rule in (SCORES, other)]
+    buffers = [
+        jreplay.add(jreplay.init(0, 1, when_full=x), 0, priority=-7) for x in (SCORES, other)
+    ]
+    id = jreplay.sample_mixed(buffers, jax.random.key(0), (1, 1)).id
+    buffers = jreplay.update_mixed(buffers, id, np.full(2, -3.0))
+    for memory in memories:
+        memory.add(0, priority=-7.0)
+    Memory.update_mixed(memories, Memory.sample_mixed(memories, (1, 1)).id, np.full(2, -3.0))
+    assert [jreplay.entries(x).priority.item() for x in buffers] == found
+    assert [x.entries().priority.item() for x in memories] == found
 
 
 def test_the_errors_of_learn_count_by_their_size_and_never_replace_scores():
@@ -125,7 +156,7 @@ def test_the_errors_of_learn_count_by_their_size_and_never_replace_scores():
         memory.add(0, priority=-7.0)
     for _ in range(40):  # The later calls take another path, as one program.
         errors.learn(step, 0, 2)
-        with pytest.raises(ValueError, match="Return None in their place"):
+        with pytest.raises(ValueError, match="returns None in their place"):
             scores.learn(step, 0, 2)
     assert scores.learn(lambda *args: (step(*args)[0], None, None), 0, 2)[0] == 1
     assert errors.entries().priority.tolist() == [3] and scores.entries().priority.tolist() == [-7]

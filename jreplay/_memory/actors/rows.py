@@ -45,7 +45,7 @@ class Rows:
         most: The rows that the memory takes at a time. A write of so many needs no padding.
     """
 
-    def __init__(self, schema: Schema, shape: Shape) -> None:
+    def __init__(self, schema: Schema, shape: Shape, when_full: str = "") -> None:
         self.schema, self.width = schema, math.prod(shape)
         self.size = self.width * (schema.nbytes + 5) + KIND_BYTES
         if self.size > MOST_BYTES:
@@ -54,13 +54,15 @@ class Rows:
                 f"{MOST_BYTES:,}. Make the items smaller, or call Memory.add."
             )
         self.most = unpadded_length(min(_BATCH_BYTES // self.size, _BATCH_ROWS))
-        self._as_buffer = Config(schema, shape, slots=0, when_full="")
+        self._as_buffer = Config(schema, shape, slots=0, when_full=when_full)
         self._packers = [_packer(field, shape) for field in schema.fields]
         self._all, self._no_priority = bytes([1]) * self.width, bytes(4 * self.width)
         self._usual_end = self._all + self._no_priority + PLAIN
 
     def of_item(self, item: PyTree) -> bytes | None:
         """The usual case, quickly. Returns None if the item needs the checks of `of_items`."""
+        if self._as_buffer.has_scores:
+            return None
         try:
             leaves = self.schema.structure.flatten_up_to(item)
             return b"".join([*map(operator.call, self._packers, leaves), self._usual_end])

@@ -116,7 +116,8 @@ class Session:
             memory._state = memory._options.new_state(outline)
         rows, memory._options.has_view = Rows(memory._state.config.schema, shape), True
         self._inflow = Shared(self._hub, rows) if own is None else Direct(self._hub, rows, own)
-        return {"item": structure.describe(rows.schema.tree(), with_code=False)}
+        item = structure.describe(rows.schema.tree(), with_code=False)
+        return {"item": item, "when_full": memory._options.rule}
 
     # Rows
 

@@ -192,7 +192,7 @@ class Writer:
             link = self._linked()
         check_nesting("item", items)
         try:
-            if (stored := link.ask("begin", shape=shape)["item"]) is None:
+            if (stored := link.ask("begin", shape=shape))["item"] is None:
                 example = example_from(items, shape, timed)
                 # What is refused must not become the example.
                 Rows(Schema.of(fields_of(example)), shape).of_items(
@@ -200,8 +200,9 @@ class Writer:
                 )
                 fields = jax.tree.map(lambda leaf: Field(leaf.shape, leaf.dtype), example)
                 described = structure.describe(fields, with_code=False)
-                stored = link.ask("begin", shape=shape, example=described)["item"]
-            link.rows = Rows(Schema.of(structure.rebuild(_with_own_classes(stored, items))), shape)
+                stored = link.ask("begin", shape=shape, example=described)
+            fields = structure.rebuild(_with_own_classes(stored["item"], items))
+            link.rows = Rows(Schema.of(fields), shape, stored["when_full"])
         except BaseException:  # The session may expect rows by now, so a new one takes its place.
             self._hang_up()
             with contextlib.suppress(ClosedError):
