@@ -57,7 +57,7 @@ class Options:
         if device is not None and sharding is not None:
             raise ValueError("device and sharding both say where the storage goes. Pass one.")
         self.when_full = jax.tree.map(jnp.copy, check_when_full(when_full))
-        self.rule = when_full._name
+        self.rule = self.when_full._name
         self.streams, self.view = check_streams(streams), check_view(view)
         self.has_view = view is not NO_VIEW
         self.recorders: weakref.WeakSet[Any] = weakref.WeakSet()

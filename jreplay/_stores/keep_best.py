@@ -52,8 +52,7 @@ class KeepBest(WhenFull):
                 'KeepBest(by="score") to keep the highest, as for returns, or KeepBest(by="error") '
                 "to keep the largest in absolute value, as for TD errors."
             )
-        checks.one_of("by", self.by, "score", "error")
-        return self
+        return self.replace(by=str(checks.one_of("by", self.by, "score", "error")))
 
     def _rule(self, stream: jax.Array, slots: int) -> Rule:
         return KeepBestRule(

@@ -78,6 +78,11 @@ def test_it_must_be_told_what_the_priorities_are(make, options):
         make(when_full=KeepBest(**options))
 
 
+def test_any_kind_of_string_will_do():
+    with pytest.raises(ValueError, match="needs the score"):
+        jreplay.add(jreplay.init(0, 9, when_full=KeepBest(by=np.str_("score"))), 1)
+
+
 @pytest.mark.parametrize("sampler", [jreplay.Uniform(), jreplay.Prioritized(), jreplay.Ranked()])
 def test_raw_errors_keep_the_largest_in_absolute_value(sampler):
     buffer = jreplay.init(0, 3, when_full=ERRORS, sampler=sampler)
