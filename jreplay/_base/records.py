@@ -205,7 +205,7 @@ class Stats(Node):
 
     Attributes:
         size: `int32[]`, as `size` gives it.
-        max_priority: `float32[]`, the priority that a new item gets by default.
+        max_priority: `float32[]`, the priority that a new item gets by default. Scores have none.
         stale_ids: `int32[]`, rows of `update` or `rewrite` ignored because their item had left.
         nonfinite_priorities: `int32[]`, NaN or infinite priorities ignored.
         misfits: `int32[]`, steps that did not join the open episode and so began a new one, and

@@ -219,6 +219,15 @@ def check_ordered(user: str, when_full: str) -> None:
         )
 
 
+def check_needs_no_scores(user: str, when_full: str) -> None:
+    """Refuses a rule that needs a score with each item."""
+    if when_full == BY_SCORE:
+        raise ValueError(
+            f'KeepBest(by="score") needs the score of each new item, and {user} has none to give. '
+            "Write the items yourself, with add or extend and priority=."
+        )
+
+
 def check_view(view: Any) -> View:
     """Accepts a view with settings in range."""
     views = "Items(), Transitions(), Sequences(...), Chunks(...), Hindsight(...) or Windows(...)"

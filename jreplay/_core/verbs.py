@@ -49,7 +49,7 @@ def add(
         mask: `[*streams]`. Where it is false, the stream did not step and nothing changes.
         priority: `[*streams]`, raw TD errors. The default, which also replaces NaN and infinity, is
             the largest of 1 and all priorities accepted since `init` or `clear`, unless
-            `Prioritized` has another `initial`. `KeepBest(by="score")` needs scores here.
+            `Prioritized` has another `initial`. `KeepBest` has rules of its own.
 
     Examples:
         >>> buffer = jreplay.init(0.0, 100, streams=3)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Schema, Shape
 from jreplay._core import verbs
-from jreplay._core.buffer import check_view, init
+from jreplay._core.buffer import check_needs_no_scores, check_view, check_when_full, init
 from jreplay._core.config import check_capacity, check_sharding, check_streams
 from jreplay._datasets.finite import NonFinite
 from jreplay._stores.reservoir import Reservoir
@@ -93,6 +93,8 @@ class Target:
         sharding, streams = options.get("sharding"), options.get("streams", ())
         if "streams" not in options and isinstance(sharding, NamedSharding):
             streams = check_sharding(sharding, (sharding.mesh.size,))[1].count
+        if "when_full" in options:
+            check_needs_no_scores("a loader", check_when_full(options["when_full"])._name)
         self.view = check_view(options.get("view", Transitions()))
         self.streams = check_streams(streams)
         self.shards = check_sharding(sharding, self.streams)[1].count

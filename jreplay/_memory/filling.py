@@ -1,6 +1,7 @@
 """A memory as the loaders see it, when they are given `into=`."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jreplay._base.pytree import PyTree
 from jreplay._base.schema import Shape
+from jreplay._core.buffer import check_needs_no_scores
 from jreplay._core.config import check_capacity
 from jreplay._stores.reservoir import Reservoir
 from jreplay._views.base import View
@@ -18,6 +20,7 @@ class Filling:
 
     def __init__(self, memory: Any) -> None:
         self._memory, self._gate, self._options = memory, memory._gate, memory._options
+        check_needs_no_scores("a loader", self._options.rule)
         self.streams: Shape = memory.streams
         self.sharding, self._written = self._options.sharding, 0
         is_open = memory._state is None and not self._options.has_view
@@ -36,8 +39,10 @@ class Filling:
             if memory._state is None:
                 if options.capacity is not None:
                     check_capacity(options.capacity, self.streams, view)
+                with_view = copy.copy(options)  # The memory's own must outlast a refusal.
+                with_view.view = view
+                memory._state = with_view.new_state(example)
                 options.view, options.has_view = view, True
-                memory._state = options.new_state(example)
             if options.capacity is None:
                 memory._state.make_room(int(slots.max()))
         # No other write may come between the chunks of an episode.

@@ -15,6 +15,7 @@ from jreplay._base.matching import leaves_like
 from jreplay._base.pytree import PyTree
 from jreplay._base.records import Step
 from jreplay._base.schema import Field, LeadingAxes, Schema, Shape
+from jreplay._core.buffer import check_needs_no_scores
 from jreplay._memory.inputs import read_on_host
 from jreplay._memory.limiter import ClosedError
 from jreplay._memory.options import Options
@@ -60,6 +61,7 @@ class Streams:
 
     def prepare(self, fields: Step, streams: Shape, pad: str | None) -> Form:
         memory = self._memory
+        check_needs_no_scores("record", memory._options.rule)
         with memory._gate.alone():
             # The memory changes only once nothing can be refused.
             options, state = copy.copy(memory._options), memory._state

@@ -44,7 +44,7 @@ def update(
     The loss is the mean of `weight * loss(reward + discount * value(next_obs) - Q(obs, action))`.
     With a sharded buffer, each device takes the gradient of its own rows, and they are averaged.
     A row whose data or target is not finite is left out, and its priority drops to 0. A gradient
-    that is still not finite skips the step.
+    that is still not finite skips the step. The scores of `KeepBest` stay as they are.
 
     Args:
         learner: The learner.

@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import gymnasium as gym
 import jax
 import numpy as np
 import optax
@@ -12,8 +13,10 @@ import jreplay
 from jreplay import KeepBest, Memory, dqn
 from tests.helpers.laws import assert_follows, draws
 from tests.helpers.networks import nnx
+from tests.helpers.setups import constant_steps
 
 SCORES, ERRORS = KeepBest(by="score"), KeepBest(by="error")
+STEPS = constant_steps(np.float32(0), 3)
 
 
 def test_each_stream_holds_the_best_that_it_was_offered(layout, rng):
@@ -135,6 +138,25 @@ def test_an_item_without_its_score_is_refused():
             with pytest.raises(ValueError, match="needs the score"):
                 add(np.array(2, np.int32))
     assert memory.contents().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message", "call"),
+    [
+        (SCORES, "Pass priority=", lambda _, writer: writer.add(1)),
+        (SCORES, "record has none", lambda x, _: x.record(gym.make("CartPole-v1"))),
+        (SCORES, "record has none", lambda _, writer: writer.record(gym.make("CartPole-v1"))),
+        (SCORES, "loader has none", lambda x, _: jreplay.from_arrays(STEPS, into=x)),
+        (SCORES, "loader has none", lambda *_: jreplay.from_arrays(STEPS, when_full=SCORES)),
+        (ERRORS, "needs the Items view", lambda x, _: jreplay.from_arrays(STEPS, into=x)),
+    ],
+)
+def test_a_refusal_leaves_a_new_memory_open_to_any_item(rule, message, call):
+    memory = Memory(9, when_full=rule)
+    with memory.writer() as writer, pytest.raises(ValueError, match=message):
+        call(memory, writer)
+    memory.add(1.5, priority=-1.0)
+    assert memory.contents().tolist() == [1.5]
 
 
 @pytest.mark.parametrize(("other", "found"), [(ERRORS, [-7, 3]), (SCORES, [-3, -3])])

@@ -20,7 +20,7 @@ from typing import Any
 
 from jreplay._memory.limiter import ClosedError
 
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_MESSAGE_BYTES = 2**20
 STALL_SECONDS = 10
 """For so long a message or a row may pause on the network."""

@@ -108,7 +108,7 @@ class Session:
         """Returns what the memory stores, if that is known. Rows of so many environments follow."""
         memory, shape = self._memory, _checked_shape(shape)
         if memory._state is None and example is None:
-            return {"item": None}
+            return {"item": None, "when_full": memory._options.rule}
         own = self._hub.claim(self, self._stream, math.prod(shape))
         if memory._state is None:
             fields = _rebuilt(example, shape)

@@ -195,7 +195,7 @@ class Writer:
             if (stored := link.ask("begin", shape=shape))["item"] is None:
                 example = example_from(items, shape, timed)
                 # What is refused must not become the example.
-                Rows(Schema.of(fields_of(example)), shape).of_items(
+                Rows(Schema.of(fields_of(example)), shape, stored["when_full"]).of_items(
                     items, None, priority, timed=timed
                 )
                 fields = jax.tree.map(lambda leaf: Field(leaf.shape, leaf.dtype), example)
