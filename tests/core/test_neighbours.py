@@ -91,7 +91,7 @@ def test_a_removed_item_is_not_in_a_memory_on_disk(tmp_path):
         (
             {"when_full": KeepBest(by="error")},
             lambda x, id: x.newest(),
-            "KeepBest.* buffer keeps no order",
+            r"KeepBest\(by='error'\) buffer keeps no order",
         ),
         ({"when_full": Reservoir(KEY)}, lambda x, id: x.shift(id, 1), "keeps no order"),
         ({"when_full": Reservoir(KEY)}, lambda x, id: x.remove(id), "Reservoir's law"),

@@ -62,12 +62,14 @@ def change_at_random(rng, scenario, memory):
         pytest.param("cpu", jreplay.Sequences(2), {}, True, marks=pytest.mark.long),
         pytest.param("cpu", jreplay.Windows(2, stride=2), {}, False, marks=pytest.mark.long),
         pytest.param("cpu", jreplay.Items(), {"keep_best": "error"}, True, marks=pytest.mark.long),
+        pytest.param("cpu", jreplay.Items(), {"keep_best": "score"}, True, marks=pytest.mark.long),
     ],
     indirect=["layout"],
-    ids=["transitions", "queue", "compressed", "windows", "best"],
+    ids=["transitions", "queue", "compressed", "windows", "errors", "scores"],
 )
 def test_random_writes_and_saves_load_what_was_saved(rng, layout, view, rule, compress, tmp_path):
-    scenario = Scenario(rng, view, Prioritized(), 3 * 37, (3,), **rule)
+    sampler = jreplay.Ranked() if rule.get("keep_best") == "score" else Prioritized()
+    scenario = Scenario(rng, view, sampler, 3 * 37, (3,), **rule)
     memory, saved = Memory.from_buffer(scenario.buffer(), compress=compress), {}
     for _ in range(30):
         path, how = tmp_path / pick(rng, "a", "a", "b"), pick(rng, "wait", "go on", "go on", "pure")

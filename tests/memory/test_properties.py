@@ -57,11 +57,16 @@ class Twins:
     def somewhere(self, tree):
         return jax.device_put(tree) if self.rng.random() < 0.2 else tree
 
+    def needed_scores(self):
+        """Returns None, unless an `add` cannot do without scores."""
+        scenario = self.scenario
+        return scenario.priorities(*scenario.streams) if scenario.keep_best == "score" else None
+
     def add(self):
         scenario = self.scenario
         step = scenario.steps()
-        mask = pick(self.rng, None, scenario.mask())
-        priority = pick(self.rng, None, None, scenario.priorities(*scenario.streams))
+        mask, scores = pick(self.rng, None, scenario.mask()), self.needed_scores()
+        priority = pick(self.rng, scores, scores, scenario.priorities(*scenario.streams))
         item = self.somewhere(as_item(step, scenario.view))
         self.memory.add(item, mask=self.somewhere(mask), priority=priority)
         add_to(self.reference, step, np.ones(scenario.streams) if mask is None else mask, priority)
@@ -137,8 +142,9 @@ class Twins:
         """The usual loop, which gets a program of its own."""
         for _ in range(3):
             step, everywhere = self.scenario.steps(), np.ones(self.scenario.streams)
-            self.memory.add(as_item(step, self.scenario.view))
-            add_to(self.reference, step, everywhere)
+            scores = self.needed_scores()
+            self.memory.add(as_item(step, self.scenario.view), priority=scores)
+            add_to(self.reference, step, everywhere, scores)
             self.sample()
             if self.batches:
                 (id, uids), errors = self.batches[-1], self.scenario.priorities(BATCH)
@@ -239,6 +245,7 @@ def test_random_mixes_of_methods(rng, layout, view, rare, tmp_path):
         ("cpu", "windows", "max_stored", {}),
         ("cpu", "full", "own", {}),
         ("cpu", "items", "prioritized", {"keep_best": "error"}),
+        ("cpu", "items", "ranked", {"keep_best": "score"}),
         ("gpu", "windows", "recent", {"grows": True}),
     ],
     indirect=["layout"],
